@@ -1,0 +1,3 @@
+from voltray.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The fluent interface, which builds a plan."""

@@ -1,0 +1,160 @@
+"""The builder's stages. Each is its own type, so that a type checker knows what may come next."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Unpack, overload
+
+import polars as pl
+
+from voltray.builder.graph import NEXT, Vertex
+from voltray.core.destinations import Emitter, Sink
+from voltray.core.errors import ConfigError, suggestion
+from voltray.core.expressions import as_expression
+from voltray.core.options import Options, require_options
+from voltray.core.processors.frames import BatchesProcessor, ExpressionProcessor, IdProcessor, LookupProcessor
+from voltray.core.processors.functions import FunctionProcessor
+from voltray.core.stages import OTHERWISE, Processor
+from voltray.engine.status import ExecutionReport
+from voltray.job import Job, RunOptions
+
+if TYPE_CHECKING:
+    from voltray.builder.pipeline import Pipeline
+
+T = TypeVar("T")
+U = TypeVar("U")
+Row = dict[str, Any]
+Condition = pl.Expr | Callable[[T], Any]
+
+
+class Stream(Generic[T]):
+    """Records of type `T`. Use a stream twice to branch."""
+
+    def __init__(self, pipeline: Pipeline, followers: list[Vertex]) -> None:
+        self._pipeline = pipeline
+        self._followers = followers
+
+    def _add(self, processor: Processor, name: str | None) -> Vertex:
+        self._followers.append(Vertex(processor, name))
+        return self._followers[-1]
+
+    def _then(self, processor: Processor, name: str | None = None) -> Stream[Any]:
+        return Stream(self._pipeline, self._add(processor, name).outlets[NEXT])
+
+    @overload
+    def process_with(
+        self, processor: Callable[[T], Awaitable[U | None]], *, concurrency: int = 64, name: str | None = None
+    ) -> Stream[U]: ...
+    @overload
+    def process_with(self, processor: Callable[[T], U | None], *, name: str | None = None) -> Stream[U]: ...
+    @overload
+    def process_with(self, processor: Processor, *, name: str | None = None) -> Stream[Any]: ...
+    def process_with(self, processor: Any, *, concurrency: int = 64, name: str | None = None) -> Stream[Any]:
+        """Replace each record by a function's result; `None` drops it.
+
+        The function may be `async`, with up to `concurrency` calls in flight and the order kept; a generator; or an
+        object with `__call__`, whose `open` and `close` run in each actor.
+        """
+        if not isinstance(processor, Options):
+            processor = FunctionProcessor(processor, concurrency=concurrency)
+        return self._then(require_options(processor, Processor), name)
+
+    def flat_map(
+        self,
+        function: Callable[[T], Iterable[U] | AsyncIterable[U] | Awaitable[Iterable[U]] | None],
+        *,
+        name: str | None = None,
+    ) -> Stream[U]:
+        """Replace each record by the records that a function returns or yields."""
+        return self._then(FunctionProcessor(function, use="flat_map"), name)
+
+    def filter(self, condition: Condition[T], *, name: str | None = None) -> Stream[T]:
+        """Keep the records for which an expression or a function is true. Null counts as false."""
+        return self._then(_test(condition, "filter"), name)
+
+    def split(self, condition: Condition[T], *, name: str | None = None) -> tuple[Stream[T], Stream[T]]:
+        """The records for which a condition is true, and all the others."""
+        outlets = self._add(_test(condition, "split"), name).outlets
+        return Stream(self._pipeline, outlets[NEXT]), Stream(self._pipeline, outlets[OTHERWISE])
+
+    def route(self, *conditions: Condition[T]) -> tuple[Stream[T], ...]:
+        """A stream for each condition, and a last for the rest. A record goes to the first that it meets."""
+        streams, rest = [], self
+        for condition in conditions:
+            matching, rest = rest.split(condition)
+            streams.append(matching)
+        return (*streams, rest)
+
+    def select(self, *columns: str | pl.Expr, **named: Any) -> Stream[Row]:
+        """Keep only these columns. Each is a name or a Polars expression."""
+        return self._then(ExpressionProcessor(_expressions(columns, named), use="select"))
+
+    def with_columns(self, *columns: pl.Expr, **named: Any) -> Stream[Row]:
+        """Add or replace columns."""
+        return self._then(ExpressionProcessor(_expressions(columns, named), use="with_columns"))
+
+    def with_id(self, column: str = "id") -> Stream[Row]:
+        """Add each record's stable id, which is the same on every replay."""
+        return self._then(IdProcessor(column))
+
+    def process_batches(self, function: Callable[[pl.DataFrame], Any], *, name: str | None = None) -> Stream[Row]:
+        """Call a function from frame to frame. Where batches begin and end is not promised."""
+        return self._then(BatchesProcessor(function), name)
+
+    def lookup(
+        self, table: Any, *, on: str | Sequence[str], missing: Literal["null", "drop", "error"] = "null"
+    ) -> Stream[Row]:
+        """Add the columns of a Polars or Arrow table, or a list of dicts, by a unique key."""
+        return self._then(LookupProcessor(table, on=on, missing=missing))
+
+    def terminate_with_sink(self, sink: Sink, *, name: str | None = None) -> Terminated:
+        self._followers.append(self._pipeline.graph.destination(require_options(sink, Sink), name))
+        return Terminated(self._pipeline)
+
+    def terminate_with_emitter(self, emitter: Emitter, *, name: str | None = None) -> Emitting:
+        """End this phase at an emitter, whose triggers start further ones."""
+        self._followers.append(self._pipeline.graph.destination(require_options(emitter, Emitter), name))
+        return Emitting(self._pipeline, self._followers[-1])
+
+
+def _test(condition: Condition[Any], use: Literal["filter", "split"]) -> Processor:
+    if isinstance(condition, pl.Expr):
+        return ExpressionProcessor([condition], use=use)
+    return FunctionProcessor(condition, use=use)
+
+
+def _expressions(columns: Sequence[Any], named: dict[str, Any]) -> list[pl.Expr]:
+    values = {name: value if isinstance(value, str | pl.Expr) else pl.lit(value) for name, value in named.items()}
+    listed = [each for column in columns for each in (column if isinstance(column, list | tuple) else [column])]
+    return [*map(as_expression, listed), *(as_expression(value).alias(name) for name, value in values.items())]
+
+
+class Emitting:
+    """An emitter, at which a phase has ended."""
+
+    def __init__(self, pipeline: Pipeline, vertex: Vertex) -> None:
+        self._pipeline = pipeline
+        self._vertex = vertex
+
+    def emit(self, trigger: str) -> Stream[Any]:
+        """The records of one trigger. Call it again for another."""
+        emitter = self._vertex.options
+        assert isinstance(emitter, Emitter)
+        if trigger not in emitter.triggers:
+            raise ConfigError(f'emitter "{emitter.kind()}" has no trigger "{trigger}"{suggestion(trigger, emitter.triggers)}')
+        return Stream(self._pipeline, self._vertex.outlets[trigger])
+
+
+class Terminated:
+    """A stream that has reached a sink, so that its pipeline can run."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+
+    def execute(self, **options: Unpack[RunOptions]) -> ExecutionReport:
+        """Run the whole pipeline until its input ends, or until Ctrl-C or SIGTERM has drained it."""
+        return self.pipeline.execute(**options)
+
+    def start(self, **options: Unpack[RunOptions]) -> Job:
+        """Start the whole pipeline, and return at once."""
+        return self.pipeline.start(**options)

@@ -1,0 +1,1 @@
+"""What connectors build on: batches, options, contracts, formats and windows."""

@@ -1,0 +1,1 @@
+"""The processors behind the verbs of a stream."""

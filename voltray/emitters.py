@@ -1,0 +1,13 @@
+"""What ends one phase and starts others. Those of other installed packages appear here too."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from voltray.core import registry
+
+if TYPE_CHECKING:
+    from voltray.connectors.batching import BatchingEmitter
+
+    batching = BatchingEmitter
+
+__getattr__ = partial(registry.attribute, "emitter")

@@ -1,0 +1,19 @@
+"""Where records end. Those of other installed packages appear here too."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from voltray.core import registry
+
+if TYPE_CHECKING:
+    from voltray.connectors.blackhole import BlackholeSink
+    from voltray.connectors.kafka.sink import KafkaSink
+    from voltray.connectors.memory import MemorySink
+    from voltray.connectors.stdout import StdoutSink
+
+    blackhole = BlackholeSink
+    kafka = KafkaSink
+    memory = MemorySink
+    stdout = StdoutSink
+
+__getattr__ = partial(registry.attribute, "sink")

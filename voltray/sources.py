@@ -1,0 +1,17 @@
+"""Where records come from. Those of other installed packages appear here too."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from voltray.core import registry
+
+if TYPE_CHECKING:
+    from voltray.connectors.collection import CollectionSource
+    from voltray.connectors.generate import GenerateSource
+    from voltray.connectors.kafka.source import KafkaSource
+
+    collection = CollectionSource
+    generate = GenerateSource
+    kafka = KafkaSource
+
+__getattr__ = partial(registry.attribute, "source")

@@ -1,0 +1,7 @@
+"""Where windows keep their state, when replay will not do. Those of other installed packages appear here too."""
+
+from functools import partial
+
+from voltray.core import registry
+
+__getattr__ = partial(registry.attribute, "store")
