@@ -20,7 +20,9 @@ class BatchingEmitter(Emitter):
     triggers = ("on_batch",)
 
     size: int = Field(default=1000, gt=0, kw_only=False, description="Emit a list once it has this many records.")
-    max_wait: Duration = Field(default="1s", description="Emit a shorter one once its first record has waited this long.")
+    max_wait: Duration = Field(
+        default="1s", description="Emit a shorter one once its first record has waited this long."
+    )
 
     def open(self, context: Context) -> EmitterTask:
         return _Batcher(self, context)

@@ -23,7 +23,9 @@ class GenerateSource(Source):
     """Call a function with 0, 1, 2 and so on. After a restart of an actor it is called again for unconfirmed numbers."""
 
     generator: Callable[..., Any] = Field(
-        default=REQUIRED, kw_only=False, description="Makes a record from a counter, or from nothing. None is no record."
+        default=REQUIRED,
+        kw_only=False,
+        description="Makes a record from a counter, or from nothing. None is no record.",
     )
     tps: float | None = Field(default=None, gt=0, description="Calls a second; by default as many as can be taken.")
     max_event_count: int | None = Field(default=None, ge=0, description="End after this many calls.")

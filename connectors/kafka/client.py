@@ -61,13 +61,26 @@ class Client:
         self._trouble: KafkaError | None = None
         self._all_down = False
 
-    def make(self, kind: Callable[[dict[str, Any]], C], defaults: Mapping[str, Any], fixed: Mapping[str, Any] = {}) -> C:
+    def make(
+        self, kind: Callable[[dict[str, Any]], C], defaults: Mapping[str, Any], fixed: Mapping[str, Any] = {}
+    ) -> C:
         common = {"client.id": "voltray", "enable.metrics.push": False, "reconnect.backoff.max.ms": 1000}
         ours = {"error_cb": self._on_error, "logger": _client_log}
         try:
-            return kind({**common, **defaults, **self._options.connection_settings(), **self._options.properties, **fixed, **ours})
+            return kind(
+                {
+                    **common,
+                    **defaults,
+                    **self._options.connection_settings(),
+                    **self._options.properties,
+                    **fixed,
+                    **ours,
+                }
+            )
         except KafkaException as error:
-            raise ConfigError(f"{self._context.stage}: Kafka's client refuses its settings: {error.args[0].str()}") from None
+            raise ConfigError(
+                f"{self._context.stage}: Kafka's client refuses its settings: {error.args[0].str()}"
+            ) from None
 
     def _on_error(self, error: KafkaError) -> None:
         if error.code() == KafkaError._ALL_BROKERS_DOWN:
@@ -77,7 +90,11 @@ class Client:
 
     def outage(self, error: KafkaError | None = None) -> Outage:
         """An outage that gives the connection's last trouble, which says more than a timeout does."""
-        vague = error is None or error.code() in (KafkaError._TIMED_OUT, KafkaError._MSG_TIMED_OUT, KafkaError._TRANSPORT)
+        vague = error is None or error.code() in (
+            KafkaError._TIMED_OUT,
+            KafkaError._MSG_TIMED_OUT,
+            KafkaError._TRANSPORT,
+        )
         cause = (self._trouble if vague else None) or error
         self._trouble, self._all_down = None, False
         if cause and cause.code() in _REFUSALS:
@@ -96,7 +113,9 @@ class Client:
                 described = client.list_topics(topic, timeout=REQUEST_SECONDS).topics[topic]
                 if described.error and described.error.code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
                     others = [name for name in client.list_topics(timeout=REQUEST_SECONDS).topics if name[:2] != "__"]
-                    raise NoSuchTopic(f'{self.where} has no topic "{topic}"{suggestion(topic, others) or "; create it"}')
+                    raise NoSuchTopic(
+                        f'{self.where} has no topic "{topic}"{suggestion(topic, others) or "; create it"}'
+                    )
                 if described.error and described.error.code() != KafkaError.LEADER_NOT_AVAILABLE:
                     raise KafkaException(described.error)
                 found[topic] = sorted(described.partitions)

@@ -6,8 +6,10 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
@@ -20,6 +22,7 @@ from voltray.core.sources import Bookmark, Coordinator
 
 T = TypeVar("T")
 _SESSION_SECONDS = 10
+_SECONDS_BETWEEN_POLLS = 0.1
 _SECONDS_TO_DRAIN = 20
 _SECONDS_WITH_SOME_PARTITIONS = 30
 _GROUP_SETTINGS = {
@@ -59,7 +62,7 @@ class Backfill(Coordinator):
     def __init__(self, client: Client, settings: Mapping[str, Any], placement: Placement) -> None:
         self._client = client
         self._placement = placement
-        self._consumer = client.make(Consumer, _GROUP_SETTINGS, settings)
+        self._consumer = client.make(Consumer, {}, settings)
         self._ends = {name: self._range(name)[1] for name in self._all_partitions()} if placement.bounded else {}
         super().__init__(list(self._ends))
 
@@ -68,22 +71,11 @@ class Backfill(Coordinator):
         return [partition_name(topic, number) for topic, numbers in topics.items() for number in numbers]
 
     def _ask(self, request: Callable[[], T]) -> T:
-        """Some of the client's calls wait for ever, so each runs on a thread that we can leave behind."""
-        answer: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                answer.set_result(request())
-            except Exception as error:
-                answer.set_exception(error)
-
-        threading.Thread(target=run, name="kafka request", daemon=True).start()
         try:
-            return answer.result(REQUEST_SECONDS)
+            return request()
         except KafkaException as error:
+            self._consumer.poll(0)
             raise self._client.outage(error.args[0]) from None
-        except TimeoutError:
-            raise self._client.outage() from None
 
     def _checked(self, request: Callable[[], list[TopicPartition]]) -> list[TopicPartition]:
         results = self._ask(request)
@@ -123,12 +115,16 @@ class GroupMember(Backfill):
         self, client: Client, settings: Mapping[str, Any], placement: Placement, context: Context, exclusive: bool
     ) -> None:
         self._group = settings["group.id"]
+        super().__init__(client, settings, placement)
         if placement.bounded:
             _wait_for_empty_group(client, self._group)
         elif exclusive:
             # A second member with this id displaces the first, so one copy always has every partition.
             settings = {**settings, "group.instance.id": f"voltray-{self._group}"}
-        super().__init__(client, settings, placement)
+        # A consumer admits one thread at a time, so this one is apart from the one that answers questions.
+        self._member = client.make(Consumer, _GROUP_SETTINGS, settings)
+        self._commits: SimpleQueue[tuple[list[TopicPartition], Future[list[TopicPartition]]]] = SimpleQueue()
+        self._group_metadata = b""
         self._context = context
         self._exclusive = exclusive
         self._owned: set[str] = set()
@@ -137,21 +133,42 @@ class GroupMember(Backfill):
         self._error: VoltrayError | None = None
         self._settled = threading.Event()
         self._closing = threading.Event()
-        self._consumer.subscribe(list(placement.topics), self._on_assign, self._on_revoke, self._on_lost)
+        self._member.subscribe(list(placement.topics), self._on_assign, self._on_revoke, self._on_lost)
         self._thread = threading.Thread(target=self._stay_member, name="kafka group", daemon=True)
         self._thread.start()
 
     def _stay_member(self) -> None:
         while not self._closing.is_set() and not self._error:
             try:
-                event = self._consumer.poll(0.2)
+                self._serve_commit()
+                event = self._member.poll(0)
+                self._group_metadata = self._member.consumer_group_metadata()
                 if event is not None and (error := event.error()):
                     raise KafkaException(error)
                 if self._incomplete_since is not None:
                     self._offer()
             except KafkaException as failure:
                 self._on_failure(failure.args[0])
-        self._consumer.close()
+        self._member.close()
+        super().close()
+
+    def _serve_commit(self) -> None:
+        with suppress(Empty):
+            offsets, answer = self._commits.get(timeout=_SECONDS_BETWEEN_POLLS)
+            if answer.set_running_or_notify_cancel():
+                try:
+                    answer.set_result(self._member.commit(offsets=offsets, asynchronous=False))
+                except KafkaException as error:
+                    answer.set_exception(error)
+
+    def _commit(self, bookmarks: Mapping[str, Bookmark]) -> None:
+        answer: Future[list[TopicPartition]] = Future()
+        self._commits.put((as_offsets(bookmarks), answer))
+        try:
+            self._checked(lambda: answer.result(REQUEST_SECONDS))
+        except TimeoutError:
+            answer.cancel()
+            raise self._client.outage() from None
 
     def _on_failure(self, error: KafkaError) -> None:
         if error.code() == KafkaError.FENCED_INSTANCE_ID or (error.fatal() and "fenced" in error.str()):
@@ -168,6 +185,7 @@ class GroupMember(Backfill):
         consumer.incremental_assign(added)
         consumer.pause(added)
         self._owned |= _names(added)
+        self._group_metadata = consumer.consumer_group_metadata()
         self._context.note_success()
         self._offer()
 
@@ -176,7 +194,9 @@ class GroupMember(Backfill):
             # What the pipeline commits now, the next owner need not read again.
             self._settled.clear()
             self._to_read = None
-            self._settled.wait(_SECONDS_TO_DRAIN)
+            deadline = time.monotonic() + _SECONDS_TO_DRAIN
+            while not self._settled.is_set() and time.monotonic() < deadline:
+                self._serve_commit()
         self._on_lost(consumer, removed)
 
     def _on_lost(self, consumer: Consumer, removed: list[TopicPartition]) -> None:
@@ -217,15 +237,22 @@ class GroupMember(Backfill):
     def load(self, partitions: Sequence[str]) -> Mapping[str, Bookmark]:
         everything = [TopicPartition(*topic_and_number(name)) for name in {*self._all_partitions(), *partitions}]
         committed = self._checked(lambda: self._consumer.committed(everything, timeout=REQUEST_SECONDS))
-        stored = {name: Bookmark(each.offset, each.metadata or "") for each in committed if each.offset >= 0 for name in _names([each])}
+        stored = {
+            name: Bookmark(each.offset, each.metadata or "")
+            for each in committed
+            if each.offset >= 0
+            for name in _names([each])
+        }
         # A topic's first reader fixes the start of all its partitions. One without an offset is then a new one.
         known_topics = {each.topic for each in committed if each.offset >= 0}
         starts = {
-            name: self._start(name, "earliest" if topic_and_number(name)[0] in known_topics else self._placement.starting_offset)
+            name: self._start(
+                name, "earliest" if topic_and_number(name)[0] in known_topics else self._placement.starting_offset
+            )
             for name in _names(committed) - stored.keys()
         }
         if starts:
-            self._checked(lambda: self._consumer.commit(offsets=as_offsets(starts), asynchronous=False))
+            self._commit(starts)
         return {name: starts.get(name) or self._still_there(name, stored[name]) for name in partitions}
 
     def _still_there(self, name: str, bookmark: Bookmark) -> Bookmark:
@@ -243,10 +270,10 @@ class GroupMember(Backfill):
 
     def commit(self, bookmarks: Mapping[str, Bookmark]) -> None:
         if owned := {name: bookmark for name, bookmark in bookmarks.items() if name in self._owned}:
-            self._checked(lambda: self._consumer.commit(offsets=as_offsets(owned), asynchronous=False))
+            self._commit(owned)
 
     def for_transaction(self, bookmarks: Mapping[str, Bookmark]) -> TransactionOffsets:
-        return TransactionOffsets(bookmarks, self._consumer.consumer_group_metadata())
+        return TransactionOffsets(bookmarks, self._group_metadata)
 
     def close(self) -> None:
         self._closing.set()
@@ -265,7 +292,9 @@ def _wait_for_empty_group(client: Client, group: str) -> None:
     try:
         while admin.describe_consumer_groups([group], request_timeout=REQUEST_SECONDS)[group].result().members:
             if time.monotonic() > deadline:
-                raise VoltrayError(f'another job is reading as the group "{group}", and a bounded run does not displace it')
+                raise VoltrayError(
+                    f'another job is reading as the group "{group}", and a bounded run does not displace it'
+                )
             time.sleep(0.25)
     except KafkaException as error:
         if error.args[0].code() != KafkaError.GROUP_ID_NOT_FOUND:

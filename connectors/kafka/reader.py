@@ -67,7 +67,9 @@ class KafkaReader(Reader):
         self._several_topics = len({topic_and_number(name)[0] for name in self._positions}) > 1
         self._lag_due = 0.0
         self._consumer = client.make(Consumer, _SETTINGS, settings)
-        self._consumer.assign([TopicPartition(*topic_and_number(name), start) for name, start in self._positions.items()])
+        self._consumer.assign(
+            [TopicPartition(*topic_and_number(name), start) for name, start in self._positions.items()]
+        )
 
     def read(self, limit: int, timeout: float) -> Sequence[Chunk]:
         limit = min(limit, self._most or limit)
@@ -160,7 +162,10 @@ class KafkaReader(Reader):
 
     def pause(self, partitions: Collection[str]) -> None:
         wanted = set(partitions)
-        for change, names in ((self._consumer.pause, wanted - self._paused), (self._consumer.resume, self._paused - wanted)):
+        for change, names in (
+            (self._consumer.pause, wanted - self._paused),
+            (self._consumer.resume, self._paused - wanted),
+        ):
             change([TopicPartition(*topic_and_number(name)) for name in names - set(self.ended())])
         self._paused = wanted
 

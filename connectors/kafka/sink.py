@@ -46,14 +46,18 @@ class KafkaSink(KafkaConnection, Sink):
         validation_alias=AliasChoices("key", "keyExtractor"),
         description="A column, an expression or a function that gives the key.",
     )
-    key_format: FormatChoice | None = Field(default=None, description="By default text and bytes as they are, else JSON.")
+    key_format: FormatChoice | None = Field(
+        default=None, description="By default text and bytes as they are, else JSON."
+    )
     headers: Selector | None = Field(
         default=None,
         validation_alias=AliasChoices("headers", "headerExtractor"),
         description="Gives the headers, as a mapping or as pairs.",
     )
     exactly_once: bool = Field(default=False, description="Commit output and the source's offsets together.")
-    transactional_id: str | None = Field(default=None, description="The prefix of transactional ids; by default the group.")
+    transactional_id: str | None = Field(
+        default=None, description="The prefix of transactional ids; by default the group."
+    )
 
     @classmethod
     def fallback_settings(cls, source: Options) -> dict[str, Any]:
@@ -100,7 +104,9 @@ class KafkaSink(KafkaConnection, Sink):
     def open(self, context: Context) -> Writer:
         client = Client(self, context)
         if self.exactly_once:
-            return TransactionalWriter(client, self.topic_name, context, self._transactional_id(min(context.partitions)))
+            return TransactionalWriter(
+                client, self.topic_name, context, self._transactional_id(min(context.partitions))
+            )
         return KafkaWriter(client, self.topic_name, context)
 
 
@@ -134,7 +140,9 @@ class _Encoder:
         if values.columnar and self._key:
             values = batch = values.with_data(values.frame())
         keys = self._chosen_keys(self._key.frame(batch).to_series()) if self._key else self._keys(values.keys())
-        return _frame(len(batch), self._encode(values), keys, self._headers(batch) if self._headers else values.headers())
+        return _frame(
+            len(batch), self._encode(values), keys, self._headers(batch) if self._headers else values.headers()
+        )
 
     def _with_tombstones(self, batch: Batch, dead: np.ndarray[Any, Any]) -> pl.DataFrame:
         graves, living = np.flatnonzero(dead), np.flatnonzero(~dead)
@@ -161,7 +169,9 @@ def _frame(height: int, values: Any, keys: Any, headers: Sequence[Any] | None) -
     if headers and any(headers):
         columns["headers"] = [_packed(each) if each else None for each in headers]
     absent = pl.Series(dtype=pl.Binary).clear(height)
-    return pl.DataFrame([pl.Series(name, absent if each is None else each, dtype=pl.Binary) for name, each in columns.items()])
+    return pl.DataFrame(
+        [pl.Series(name, absent if each is None else each, dtype=pl.Binary) for name, each in columns.items()]
+    )
 
 
 def _packed(headers: Mapping[str, Any] | Sequence[tuple[str, Any]]) -> bytes:
@@ -178,7 +188,9 @@ def _dead_letters(letters: list[DeadLetter]) -> pl.DataFrame:
 
     def headers(letter: DeadLetter) -> list[tuple[str, Any]]:
         own = [(name, value) for name, value in letter.headers or () if not name.startswith("voltray.")]
-        return own + [(f"voltray.{name}", getattr(letter, name)) for name in ("id", "stage", "error", "partition", "position")]
+        return own + [
+            (f"voltray.{name}", getattr(letter, name)) for name in ("id", "stage", "error", "partition", "position")
+        ]
 
     values, keys = ([_optional_bytes(getattr(letter, part)) for letter in letters] for part in ("value", "key"))
     return _frame(len(letters), values, keys, list(map(headers, letters)))

@@ -76,4 +76,6 @@ class KafkaSource(KafkaConnection, MessageSource):
 
     def open(self, assignment: Assignment, context: Context) -> Reader:
         reset = {"auto.offset.reset": "error" if self.on_missing_offsets == "stop" else "earliest"}
-        return KafkaReader(Client(self, context), self._consumer_settings() | reset, assignment, context, self.max_poll_records)
+        return KafkaReader(
+            Client(self, context), self._consumer_settings() | reset, assignment, context, self.max_poll_records
+        )

@@ -52,7 +52,9 @@ class KafkaWriter(Writer):
         failures = self._failures
         # Without idempotence, the client's own retries would reorder messages.
         fixed = {"enable.idempotence": True, "delivery.report.only.error": True, **self._settings}
-        return self._client.make(Producer, _SETTINGS, fixed | {"on_delivery": lambda *failure: failures.append(failure)})
+        return self._client.make(
+            Producer, _SETTINGS, fixed | {"on_delivery": lambda *failure: failures.append(failure)}
+        )
 
     def _produce(self, frame: pl.DataFrame) -> None:
         values, keys = frame["value"].to_list(), frame["key"].to_list()

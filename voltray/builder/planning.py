@@ -61,7 +61,9 @@ class _Planner:
     def _branches(self, vertices: list[Vertex], after: str) -> Branches:
         if not vertices:
             self._problems.append(f"the stream after {after} goes nowhere: end it with terminate_with_sink")
-        return [self._step(each) if isinstance(each.options, Processor) else self._destination(each) for each in vertices]
+        return [
+            self._step(each) if isinstance(each.options, Processor) else self._destination(each) for each in vertices
+        ]
 
     def _step(self, vertex: Vertex) -> Step:
         assert isinstance(vertex.options, Processor)
@@ -70,7 +72,9 @@ class _Planner:
         rest = vertex.outlets.get(OTHERWISE)
         if rest and not vertex.outlets[NEXT]:
             return Step(name, processor, [], self._branches(rest, name))
-        return Step(name, processor, self._branches(vertex.outlets[NEXT], name), self._branches(rest, name) if rest else [])
+        return Step(
+            name, processor, self._branches(vertex.outlets[NEXT], name), self._branches(rest, name) if rest else []
+        )
 
     def _destination(self, vertex: Vertex, fixed_name: str | None = None) -> str:
         if vertex not in self._names:

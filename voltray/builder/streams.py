@@ -141,7 +141,9 @@ class Emitting:
         emitter = self._vertex.options
         assert isinstance(emitter, Emitter)
         if trigger not in emitter.triggers:
-            raise ConfigError(f'emitter "{emitter.kind()}" has no trigger "{trigger}"{suggestion(trigger, emitter.triggers)}')
+            raise ConfigError(
+                f'emitter "{emitter.kind()}" has no trigger "{trigger}"{suggestion(trigger, emitter.triggers)}'
+            )
         return Stream(self._pipeline, self._vertex.outlets[trigger])
 
 

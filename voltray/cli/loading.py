@@ -73,7 +73,9 @@ def _import(target: str) -> tuple[ModuleType, str | None]:
 
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
-        raise _NotFound(f"there is no file {path}{suggestion(path.name, (each.name for each in path.parent.glob('*.py')))}")
+        raise _NotFound(
+            f"there is no file {path}{suggestion(path.name, (each.name for each in path.parent.glob('*.py')))}"
+        )
     sys.path.insert(0, str(path.resolve().parent))
     name = path.stem if path.stem not in sys.modules and path.stem.isidentifier() else "_pipeline"
     spec = importlib.util.spec_from_file_location(name, path.resolve())
@@ -87,7 +89,9 @@ def _definition(module: ModuleType, name: str | None) -> Any:
     candidates = {
         key: value
         for key, value in vars(module).items()
-        if key == "define" or isinstance(value, Pipeline | Terminated) or (isinstance(value, type) and hasattr(value, "define"))
+        if key == "define"
+        or isinstance(value, Pipeline | Terminated)
+        or (isinstance(value, type) and hasattr(value, "define"))
     }
     if name:
         if not hasattr(module, name):

@@ -58,7 +58,9 @@ def serve(
 @app.command()
 def send(
     topic: str,
-    lines: Annotated[list[str] | None, typer.Argument(help="Messages. By default, the lines of standard input.")] = None,
+    lines: Annotated[
+        list[str] | None, typer.Argument(help="Messages. By default, the lines of standard input.")
+    ] = None,
     kafka_port: KafkaPort = 9092,
 ) -> None:
     """Send lines to a topic, creating it if need be."""

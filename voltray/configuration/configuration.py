@@ -39,7 +39,9 @@ class Configuration:
             return TypeAdapter(type(fallback), config=settings).validate_python(value)
         except (ValidationError, TypeError):
             place = self.document.place(keys) or "the configuration"
-            raise ConfigError(f'{place}: "{path}" must be of type {type(fallback).__name__}, like {fallback!r}') from None
+            raise ConfigError(
+                f'{place}: "{path}" must be of type {type(fallback).__name__}, like {fallback!r}'
+            ) from None
 
     def __getitem__(self, path: str) -> Any:
         """The value at a path that must exist."""

@@ -56,7 +56,9 @@ class Resolver:
         for number, entry in enumerate(entries if isinstance(entries, list) else [None]):
             kinds = [key for key in entry if key != "name"] if isinstance(entry, Mapping) and "name" in entry else []
             if len(kinds) != 1:
-                self._complain(("resources", number), '"resources" is a list; each has a "name" and one "kind: options"')
+                self._complain(
+                    ("resources", number), '"resources" is a list; each has a "name" and one "kind: options"'
+                )
                 continue
             path = ("resources", number, kinds[0])
             try:

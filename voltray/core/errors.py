@@ -66,7 +66,9 @@ def user_traceback(error: BaseException | str) -> str:
     """The traceback of the user's code alone, or nothing if the error arose elsewhere."""
     if isinstance(error, str):
         return ""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OWN_FOLDER)]
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OWN_FOLDER)
+    ]
     while frames and any(part in frames[0].filename for part in ("site-packages", "/lib/python", "<frozen")):
         del frames[0]
     if not frames:

@@ -52,7 +52,13 @@ class Attempt:
 def count_nodes(plan: Plan, sources: int, cpus: int) -> dict[str, int]:
     """How many nodes each stage gets. Past one for each core, more only cost memory and calls."""
     counts = {SOURCE: sources}
-    in_streams = {name for phase in plan.phases.values() for branches in phase.values() for name in walk(branches) if isinstance(name, str)}
+    in_streams = {
+        name
+        for phase in plan.phases.values()
+        for branches in phase.values()
+        for name in walk(branches)
+        if isinstance(name, str)
+    }
     for name in [*plan.emitters, *plan.sinks]:
         destination = plan.destination(name)
         senders = max(counts[stage] for stage in plan.senders(name)) if name in in_streams else 1

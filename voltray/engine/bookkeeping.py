@@ -116,7 +116,9 @@ class Books:
         for name, partition in self._partitions.items():
             while partition.waiting and not feeds_open_window(partition.waiting[0]):
                 partition.passed = partition.waiting.popleft()
-            metadata = _Metadata(FORMAT_VERSION, self._fingerprint, self._frontiers, partition.passed.highest, partition.done)
+            metadata = _Metadata(
+                FORMAT_VERSION, self._fingerprint, self._frontiers, partition.passed.highest, partition.done
+            )
             text = msgspec.json.encode(metadata, order="deterministic").decode() if self._rules else ""
             bookmarks[name] = Bookmark(partition.passed.end, text)
         return bookmarks

@@ -16,7 +16,9 @@ _SECONDS_BETWEEN_TRANSACTIONS = 0.1
 
 
 class Committer:
-    def __init__(self, books: Books, coordinator: Coordinator, context: Context, stored: Mapping[str, Bookmark]) -> None:
+    def __init__(
+        self, books: Books, coordinator: Coordinator, context: Context, stored: Mapping[str, Bookmark]
+    ) -> None:
         self._books = books
         self._coordinator = coordinator
         self._context = context

@@ -101,7 +101,9 @@ class EmitterNode(Node):
         release = self.hold()
         pieces: list[Piece] = pickle.loads(delivery.payload)
         for place, piece in enumerate(pieces):
-            chunk = DerivedChunk(piece.partition, piece.data, len(piece.data), make_ids=piece.ids and piece.ids.copy or None)
+            chunk = DerivedChunk(
+                piece.partition, piece.data, len(piece.data), make_ids=(piece.ids and piece.ids.copy) or None
+            )
             self._context.count("records_in", len(chunk))
             if rejections := self._call(partial(self._task.accept, Batch(piece.data, chunk, note=piece.note), self)):
                 self._inlet.reject(delivery, place, rejections)

@@ -62,7 +62,9 @@ class Host:
             self._thread.join(timeout)
         return not (self._thread and self._thread.is_alive())
 
-    def _work(self, attempt: Attempt, assignment: Assignment | None, clock: Clock, inbox: SimpleQueue[list[Message]]) -> None:
+    def _work(
+        self, attempt: Attempt, assignment: Assignment | None, clock: Clock, inbox: SimpleQueue[list[Message]]
+    ) -> None:
         outbox: dict[Address, list[Message]] = defaultdict(list)
         sitting = Sitting(self.seat, attempt, assignment, clock, lambda to, message: outbox[to].append(message))
         wait: float | None = 0

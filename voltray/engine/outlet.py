@@ -141,5 +141,7 @@ class Outlet:
 
     def _refused(self, name: str, part: Part, rejections: Sequence[Rejection]) -> None:
         outcome = Outcome()
-        outcome.add_leftovers(name, part.refused(rejections) if part.refused else Result([], [(part.batch, rejections)]))
+        outcome.add_leftovers(
+            name, part.refused(rejections) if part.refused else Result([], [(part.batch, rejections)])
+        )
         self.send(outcome)

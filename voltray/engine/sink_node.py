@@ -22,7 +22,9 @@ def _merged(batches: Sequence[Batch]) -> Iterator[tuple[range, Batch]]:
     start = 0
     for stop in range(1, len(batches) + 1):
         if stop == len(batches) or not joinable(batches[start], batches[stop]):
-            joined = batches[start] if stop == start + 1 else Batch.of(join_data(batches[start:stop]), batches[start].note)
+            joined = (
+                batches[start] if stop == start + 1 else Batch.of(join_data(batches[start:stop]), batches[start].note)
+            )
             yield range(start, stop), joined
             start = stop
 

@@ -50,7 +50,11 @@ class Status:
     def problems(self) -> list[str]:
         """Outages and stalls, in words."""
         stalls = dict(meter.stalled for meter in self.meters.values() if meter.stalled)
-        long = {stage: f"one batch has taken {seconds:.0f} s" for stage, seconds in stalls.items() if seconds >= _STALL_SECONDS}
+        long = {
+            stage: f"one batch has taken {seconds:.0f} s"
+            for stage, seconds in stalls.items()
+            if seconds >= _STALL_SECONDS
+        }
         return [f"{stage}: {text}" for stage, text in (long | self.conditions("outage")).items()]
 
     def report(self) -> ExecutionReport:

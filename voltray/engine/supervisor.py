@@ -70,7 +70,13 @@ class Supervisor:
     """Drive `run`, and call `handle` between its steps. `stop`, `parallelism` and `status` suit any thread."""
 
     def __init__(
-        self, plan: Plan, coordinator: Coordinator, hosts: Hosts, context: Context, parallelism: int, stop_timeout: float
+        self,
+        plan: Plan,
+        coordinator: Coordinator,
+        hosts: Hosts,
+        context: Context,
+        parallelism: int,
+        stop_timeout: float,
     ) -> None:
         self.parallelism = parallelism
         """The most source nodes to run. A change drains the pipeline and starts it again."""
@@ -157,7 +163,9 @@ class Supervisor:
             lasted = self._context.clock.monotonic() - began > _SECONDS_OF_A_SOUND_ATTEMPT
             self._fruitless = 0 if lasted or current.committer.progressed() else self._fruitless + 1
             if self._fruitless > _MOST_FRUITLESS_RESTARTS:
-                raise VoltrayError(f"{reason}\nGiving up: {self._fruitless} attempts in a row got no further.") from None
+                raise VoltrayError(
+                    f"{reason}\nGiving up: {self._fruitless} attempts in a row got no further."
+                ) from None
             log.warning("%s; starting again from the confirmed positions", reason)
             self._context.count("restarts")
             over = False
@@ -189,7 +197,11 @@ class Supervisor:
         self._by_address = {}
         self._hosts.launch(attempt, assignments)
         if sink:
-            return _Run(attempt, books, TransactionalCommitter(books, self._coordinator, self._context, attempt, self._hosts.send))
+            return _Run(
+                attempt,
+                books,
+                TransactionalCommitter(books, self._coordinator, self._context, attempt, self._hosts.send),
+            )
         return _Run(attempt, books, Committer(books, self._coordinator, self._context, self._stored))
 
     def _sources(self, partitions: Sequence[str]) -> int:

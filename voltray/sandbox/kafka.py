@@ -48,7 +48,9 @@ class KafkaTopics:
         """Make a topic unless it exists, by default with a new name, and return the name."""
         name = name or f"topic-{uuid.uuid4().hex[:8]}"
         try:
-            self.admin.create_topics([NewTopic(name, partitions, 1, config=dict(config))], request_timeout=20)[name].result()
+            self.admin.create_topics([NewTopic(name, partitions, 1, config=dict(config))], request_timeout=20)[
+                name
+            ].result()
         except KafkaException as error:
             if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
                 raise VoltrayError(f'cannot make topic "{name}" at {self.address}: {error.args[0].str()}') from None

@@ -50,7 +50,9 @@ class Server(ABC):
         try:
             socket.create_server((HOST, self.port)).close()
         except OSError as error:
-            raise VoltrayError(f"{self.name} cannot listen on {self.address}: {os.strerror(error.errno or 0)}") from None
+            raise VoltrayError(
+                f"{self.name} cannot listen on {self.address}: {os.strerror(error.errno or 0)}"
+            ) from None
         command = self.command()
         with (self.folder / "server.log").open("wb") as output:
             # In a session of its own, the server does not see a Ctrl-C that is meant for us.
@@ -63,6 +65,10 @@ class Server(ABC):
                 start_new_session=True,
                 **self.process_options(),
             )
+        # Reading ends when we do, however that happens, so that no server is left behind.
+        script = 'read -r word || { kill -9 "$0"; rm -rf "$1"; }'
+        arguments = ["sh", "-c", script, str(self.process.pid), str(self.folder)]
+        self._guard = subprocess.Popen(arguments, stdin=subprocess.PIPE, start_new_session=True)
 
     def output(self) -> str:
         return (self.folder / "server.log").read_text(errors="replace")
@@ -82,6 +88,7 @@ class Server(ABC):
 
     def kill(self) -> None:
         if self.process:
+            self._guard.communicate(b"dismissed\n")
             self.process.kill()
             self.process.wait()
             self.process = None

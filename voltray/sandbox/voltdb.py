@@ -104,7 +104,9 @@ class VoltDBServer(Server):
             f"-Djava.io.tmpdir={self.folder}",
             *("-cp", class_path(), "org.voltdb.VoltDB"),
         ]
-        downloads.run(*java, "initialize", "voltdbroot", self.folder, "deployment", self.folder / "deployment.xml", "force")
+        downloads.run(
+            *java, "initialize", "voltdbroot", self.folder, "deployment", self.folder / "deployment.xml", "force"
+        )
         settings = {
             "voltdbroot": self.folder,
             "mesh": ",".join(f"{HOST}:{port}" for port in self._mesh),

@@ -46,7 +46,9 @@ class _InProcess:
         assigned = dict(zip(attempt.addresses(SOURCE), assignments, strict=True))
         for address in attempt.addresses():
             seat = self.seats.setdefault(address, Seat(address))
-            self.sittings[address] = Sitting(seat, attempt, assigned.get(address), self._clock, partial(self.post, address))
+            self.sittings[address] = Sitting(
+                seat, attempt, assigned.get(address), self._clock, partial(self.post, address)
+            )
 
     def halt(self) -> None:
         for sitting in self.sittings.values():
@@ -69,7 +71,12 @@ class Simulation:
     """
 
     def __init__(
-        self, pipeline: Pipeline | Terminated, *, parallelism: int = 4, seed: int | None = None, clock: Clock | None = None
+        self,
+        pipeline: Pipeline | Terminated,
+        *,
+        parallelism: int = 4,
+        seed: int | None = None,
+        clock: Clock | None = None,
     ) -> None:
         plan = (pipeline.pipeline if isinstance(pipeline, Terminated) else pipeline).plan()
         self.clock = clock or ManualClock()
@@ -137,7 +144,9 @@ class Simulation:
             if self.finished or self.clock.monotonic() > deadline:
                 raise TimeoutError("; ".join([f"the pipeline is {self._supervisor.state}", *self.status().problems()]))
             if not self.step():
-                due = min(each for each in self._due.values() if each is not None and each > self.clock.monotonic() - 1e-3)
+                due = min(
+                    each for each in self._due.values() if each is not None and each > self.clock.monotonic() - 1e-3
+                )
                 self.clock.sleep(max(0, due - self.clock.monotonic()) + 1e-9)
 
     def advance(self, duration: timedelta | str = "0s") -> None:

@@ -65,7 +65,9 @@ def chosen(choice: Format | str) -> Format:
 class MessageSource(Source):
     """A source whose chunks hold bytes, with `None` for a tombstone."""
 
-    format: FormatChoice | None = Field(default=None, description="How to decode values. Without it, bytes in a Record.")
+    format: FormatChoice | None = Field(
+        default=None, description="How to decode values. Without it, bytes in a Record."
+    )
     schema: Schema | None = Field(default=None, description="The fields and their types.")  # type: ignore[assignment]
     envelope: bool = Field(default=False, description="Give stages a Record even though there is a format.")
     key_format: FormatChoice | None = Field(default=None, description="How to decode the keys of Records.")
