@@ -1,0 +1,1 @@
+"""Benchmarks of single features, each run as `python -m benchmarks.features.NAME`."""
