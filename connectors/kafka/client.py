@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from confluent_kafka import KafkaError, KafkaException
 from pydantic import Field, field_validator
@@ -12,7 +12,8 @@ from pydantic import Field, field_validator
 from voltray.core.context import Context
 from voltray.core.errors import AccessRefused, ConfigError, Outage, VoltrayError, suggestion
 from voltray.core.options import REQUIRED, Options
-from voltray.core.values import Names
+from voltray.core.security import OptionalLogin, OptionalSsl, reveal
+from voltray.core.values import AnyCase, Names
 
 C = TypeVar("C")
 REQUEST_SECONDS = 5.0
@@ -36,6 +37,11 @@ class KafkaConnection(Options):
     """Client settings that the guarantees rest on, each with what to do instead."""
 
     bootstrap_servers: Names = Field(default=REQUIRED, min_length=1, description="Brokers, each as host:port.")
+    ssl: OptionalSsl = Field(default=None, description="TLS; with a key store, mutual TLS.")
+    auth: OptionalLogin = Field(default=None, description="The user and password for SASL.")
+    sasl_mechanism: Annotated[Literal["plain", "scram-sha-256", "scram-sha-512"], AnyCase] = Field(
+        default="plain", description="How auth is sent. Without ssl, plain shows the password to the network."
+    )
     properties: Mapping[str, str | int | float | bool] = Field(
         default={}, repr=False, description="Further client settings, by librdkafka's names."
     )
@@ -48,7 +54,33 @@ class KafkaConnection(Options):
         return properties
 
     def connection_settings(self) -> dict[str, Any]:
-        return {"bootstrap.servers": ",".join(self.bootstrap_servers)}
+        """These hold secrets in the clear: hand them to the client, and to nothing else."""
+        settings: dict[str, Any] = {"bootstrap.servers": ",".join(self.bootstrap_servers)}
+        if self.ssl:
+            pem = self.ssl.pem()
+            stores = {
+                "ssl.ca.pem": pem.trusted,
+                "ssl.certificate.pem": pem.certificates,
+                "ssl.key.pem": reveal(pem.key),
+            }
+            settings |= {name: text for name, text in stores.items() if text} | {
+                "security.protocol": "ssl",
+                "enable.ssl.certificate.verification": not self.ssl.insecure,
+                "ssl.endpoint.identification.algorithm": "https" if self.ssl.checks_host() else "none",
+            }
+        if self.auth:
+            settings |= {
+                "security.protocol": "sasl_ssl" if self.ssl else "sasl_plaintext",
+                "sasl.mechanism": self.sasl_mechanism.upper(),
+                "sasl.username": self.auth.username,
+                "sasl.password": reveal(self.auth.password) or "",
+            }
+        return settings
+
+    def connection(self) -> dict[str, Any]:
+        """The options that say which cluster this is and how to be let in, as far as they were set."""
+        shared = KafkaConnection.model_fields.keys() - {"properties"}
+        return {name: value for name, value in self.given().items() if name in shared}
 
 
 class Client:
