@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -12,13 +13,25 @@ import tenacity
 
 from voltray.core.clock import Clock
 from voltray.core.errors import AccessRefused, Outage
-from voltray.core.meter import Meter
+from voltray.core.meter import Histogram, Incident, Meter
+from voltray.core.redaction import without_contents
+from voltray.core.tracing import FinishedSpan, Tracer
 
 T = TypeVar("T")
 log = logging.getLogger("voltray")
 
 _BACKOFF = tenacity.wait_exponential(multiplier=0.05, max=3) + tenacity.wait_random(0, 0.05)
 _SECONDS_BETWEEN_WARNINGS = 30
+_SECONDS_BETWEEN_INCIDENTS = 1
+_MOST_INCIDENTS = 5
+
+
+class _Running(threading.local):
+    context: Context | None = None
+
+
+running = _Running()
+"""Holds the context of the stage that this thread is in, for code that is handed none."""
 
 
 @dataclass
@@ -40,6 +53,7 @@ class Context:
     """For each window stage, its frontier at the start of this attempt: the end of the last window delivered."""
     resume: Mapping[str, int] = field(default_factory=dict)
     """For each window stage, the end of the last window that it need not rebuild, not even for a later window."""
+    tracer: Tracer = field(default_factory=Tracer)
     _succeeded: bool = False
     _warned_at: float | None = None
 
@@ -59,16 +73,53 @@ class Context:
         else:
             self.meter.conditions[name, self.stage] = text
 
+    def observe(self, name: str, seconds: float, times: int = 1) -> None:
+        """Add a duration to a histogram, as if it had been measured that many times."""
+        if (histogram := self.meter.histograms.get((name, self.stage))) is None:
+            histogram = self.meter.histograms[name, self.stage] = Histogram()
+        histogram.add(seconds, times)
+
+    def progress(self, done: float, size: float) -> None:
+        """A reader whose input ends says how much of its share it has read, in a unit of its choice."""
+        self.gauge("input_done", done)
+        self.gauge("input_size", size)
+
+    def note_bad_record(self, place: str, error: str, contents: Callable[[], Iterable[object]]) -> None:
+        """Keep an error for the live view, without what it quotes of `contents`. A flood is thinned out."""
+        now, incidents = self.clock.now(), self.meter.incidents
+        own = [each for each in incidents if each.stage == self.stage]
+        if len(own) == _MOST_INCIDENTS:
+            if now - own[-1].time < _SECONDS_BETWEEN_INCIDENTS:
+                return
+            incidents = tuple(each for each in incidents if each is not own[0])
+        self.meter.incidents = (*incidents, Incident(now, self.stage, place, without_contents(error, contents())))
+
     @contextmanager
-    def working(self) -> Iterator[None]:
-        """Charge the time inside to this stage."""
-        began = self.clock.monotonic()
-        self.meter.working = self.stage, began
+    def working(self, records: int | None = None, activity: str = "process") -> Iterator[None]:
+        """Charge the time inside to this stage, less what a stage nested in it takes."""
+        outer, began = running.context, self.clock.monotonic()
+        if outer:
+            outer._charge(began)
+        running.context, self.meter.working = self, (self.stage, began)
+        spans = self.tracer.begin(self.stage) if self.tracer.trails else ()
         try:
             yield
         finally:
-            self.meter.working = None
-            self.count("busy_seconds", self.clock.monotonic() - began)
+            ended = self.clock.monotonic()
+            self._charge(ended)
+            running.context = outer
+            if outer:
+                outer.meter.working = outer.stage, ended
+            self.observe(f"{activity}_seconds", ended - began)
+            if spans:
+                now = self.clock.now()
+                rest = self.stage, activity, self.instance, now - (ended - began), now, records
+                self.tracer.finished += (FinishedSpan(*ids, *rest) for ids in spans)
+
+    def _charge(self, now: float) -> None:
+        working, self.meter.working = self.meter.working, None
+        if working:
+            self.count("busy_seconds", now - working[1])
 
     def retrying(self, operation: Callable[[], T]) -> T:
         """Call `operation` until it raises no `Outage`, with backoff. The wait is the backpressure."""

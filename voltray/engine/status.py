@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from voltray.core.meter import Key, Meter
+from voltray.core.meter import Histogram, Key, Meter
 from voltray.core.plan import SOURCE
 from voltray.engine.messages import Address
 
@@ -38,9 +39,24 @@ class Status:
     """Totals by measure and stage, those of actors that have died included."""
     meters: dict[Address, Meter]
     """The latest from each living node, and from the supervisor."""
+    all_meters: Sequence[Meter] = ()
+    """Those, and the last from each actor that has died."""
 
     def total(self, measure: str, stage: str | None = None) -> float:
         return sum(value for key, value in self.counters.items() if key[0] == measure and stage in (None, key[1]))
+
+    def gauges(self, measure: str, stage: str | None = None) -> list[float]:
+        """One value from each living node that has this gauge."""
+        pairs = (pair for meter in self.meters.values() for pair in meter.gauges.items())
+        return [value for key, value in pairs if key[0] == measure and stage in (None, key[1])]
+
+    def histogram(self, measure: str, stage: str) -> Histogram:
+        key = measure, stage
+        return Histogram.merged(meter.histograms[key] for meter in self.all_meters if key in meter.histograms)
+
+    def running_for(self) -> dict[str, float]:
+        """For each stage that is in the middle of a batch, the longest that one has taken so far."""
+        return dict(sorted(meter.stalled for meter in self.meters.values() if meter.stalled))
 
     def conditions(self, name: str) -> dict[str, str]:
         """By stage: its `outage`, its `last_error`, what it is `blocked_by`, or what holds its `watermark`."""
@@ -49,10 +65,9 @@ class Status:
 
     def problems(self) -> list[str]:
         """Outages and stalls, in words."""
-        stalls = dict(meter.stalled for meter in self.meters.values() if meter.stalled)
         long = {
             stage: f"one batch has taken {seconds:.0f} s"
-            for stage, seconds in stalls.items()
+            for stage, seconds in self.running_for().items()
             if seconds >= _STALL_SECONDS
         }
         return [f"{stage}: {text}" for stage, text in (long | self.conditions("outage")).items()]
