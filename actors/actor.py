@@ -1,4 +1,4 @@
-"""The one actor class: a thin shell round a host. Its methods only enqueue."""
+"""The actor of a source, emitter or sink: a thin shell round a host. Its methods only enqueue."""
 
 from __future__ import annotations
 
@@ -9,12 +9,34 @@ import os
 import pickle
 import sys
 import threading
+import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+from voltray.actors.link import DriverLink
+
 PING_SECONDS = 2.0
+
+
+class Settings(NamedTuple):
+    """What an actor is made with. Ray keeps these, so they hold no secret."""
+
+    address: tuple[str, int]
+    polars_threads: int
+    log_level: int
+    import_paths: list[str]
+    driver: str | None
+    """The driver's host name, where it may have another disk."""
+    modules: frozenset[str]
+    """The top-level modules that the driver can send."""
+
+
+class Arrived(NamedTuple):
+    """An actor's first word."""
+
+    machine: str
 
 
 class Mail(NamedTuple):
@@ -91,37 +113,86 @@ class _Forwarder(io.TextIOBase, logging.Handler):  # type: ignore[misc]
         self._put([Logged(record.levelno, self.format(record))])
 
 
-class NodeActor:
-    def __init__(self, stage: str, instance: int, threads: int, log_level: int, import_paths: list[str]) -> None:
+class Shell:
+    """What every actor has: a seat, and a line to the driver."""
+
+    def __init__(self, settings: Settings) -> None:
         # Polars reads this once, when it is imported, which is why this module imports the engine so late.
-        os.environ["POLARS_MAX_THREADS"] = str(threads)
+        os.environ["POLARS_MAX_THREADS"] = str(settings.polars_threads)
         gc.disable()
-        from voltray.engine.host import Host
+        import ray
+
         from voltray.engine.messages import Address
         from voltray.engine.seat import Seat
 
-        sys.path += [path for path in import_paths if path not in sys.path]
-        self._outbox: SimpleQueue[list[Any]] = SimpleQueue()
-        forwarder = _Forwarder(self._outbox.put)
+        self.outbox: SimpleQueue[list[Any]] = SimpleQueue()
+        self.outbox.put([Arrived(ray.get_runtime_context().get_node_id())])
+        forwarder = _Forwarder(self.outbox.put)
         sys.stdout = sys.stderr = forwarder
         logging.getLogger().addHandler(forwarder)
-        logging.getLogger("voltray").setLevel(log_level)
-        self._host = Host(Seat(Address(stage, instance), threads), self._post)
-        self._courier = Courier(f"{stage}[{instance}]")
+        logging.getLogger("voltray").setLevel(settings.log_level)
+        self.seat = Seat(Address(*settings.address))
+        self.link = DriverLink(self.outbox.put, settings.driver or "", settings.modules)
+        if settings.driver:
+            self.seat.fetch = self.link.fetch
+            sys.meta_path.append(self.link)
+        sys.path += [path for path in settings.import_paths if path not in sys.path]
+
+    def settle(self) -> None:
+        """Start-up is over. Collection would otherwise take two fifths of the time spent reading."""
+        gc.freeze()
+        gc.set_threshold(100_000, 20, 20)
+        gc.enable()
+
+    def tell_supervisor(self, attempt: int, message: Any) -> None:
+        from voltray.engine.messages import SUPERVISOR
+
+        self.outbox.put([Mail(attempt, SUPERVISOR, [message])])
+
+    def collect(self) -> bytes:
+        """The supervisor's ping: waits a while for anything that is bound for the driver, and adds our totals."""
+        from voltray.core.clock import Clock
+        from voltray.engine.host import drain
+        from voltray.engine.messages import SUPERVISOR
+
+        items = drain(self.outbox, PING_SECONDS)
+        return pickle.dumps([*items, Mail(0, SUPERVISOR, [self.seat.measured(Clock())])], protocol=5)
+
+
+class NodeActor:
+    def __init__(self, settings: Settings) -> None:
+        self._shell = Shell(settings)
+        from voltray.engine.host import Host
+
+        self._host = Host(self._shell.seat, self._post)
+        self._courier = Courier(uuid.uuid4().hex)
         self._peers: dict[Any, Any] = {}
         self._lock = threading.Lock()
         self._early: dict[tuple[str, int], dict[int, bytes]] = defaultdict(dict)
         self._expected: Counter[tuple[str, int]] = Counter()
 
-    def start(self, attempt: bytes, assignment: bytes, peers: dict[tuple[str, int], Any]) -> None:
+    def start(
+        self,
+        address: tuple[str, int],
+        attempt: bytes,
+        threads: int,
+        assignment: bytes,
+        peers: dict[tuple[str, int], Any],
+        pools: dict[tuple[str, str], list[Any]],
+    ) -> None:
+        """An actor that was started in reserve learns its address only here."""
+        seat = self._shell.seat
+        seat.address, seat.threads = type(seat.address)(*address), threads
         self._peers = peers
-        self._host.start(pickle.loads(attempt), pickle.loads(assignment))
-        # Collection would otherwise take two fifths of the time spent reading.
-        gc.freeze()
-        gc.set_threshold(100_000, 20, 20)
-        gc.enable()
+        if pools:
+            from voltray.actors.pools import replicas_of
 
-    def halt(self, timeout: float | None) -> bool:
+            replicas_of.update(pools)
+        self._host.start(pickle.loads(attempt), pickle.loads(assignment))
+        self._shell.settle()
+
+    def halt(self, timeout: float | None, started: None) -> bool:
+        """`started` is the result of `start`, which Ray waits for, so that this call cannot overtake that one."""
         return self._host.halt(timeout)
 
     def close(self) -> None:
@@ -135,21 +206,20 @@ class NodeActor:
                 self._expected[sender, attempt] += 1
                 self._host.receive(attempt, pickle.loads(due))
 
-    def collect(self) -> bytes:
-        """The supervisor's ping: waits a while for anything that is bound for the driver, and adds our totals."""
-        from voltray.core.clock import Clock
-        from voltray.core.errors import Rewind
-        from voltray.engine.host import drain
-        from voltray.engine.messages import SUPERVISOR, Failed
+    def answer(self, question: int, answer: Any) -> None:
+        self._shell.link.answer(question, answer)
 
-        items = drain(self._outbox, PING_SECONDS)
+    def collect(self) -> bytes:
+        from voltray.core.errors import Rewind
+        from voltray.engine.messages import Failed
+
         own = self._host.seat.address
         for attempt, address in dict.fromkeys(self._courier.lost()):
-            items.append(Mail(attempt, SUPERVISOR, [Failed(own, Rewind(f"{own} has lost touch with {address}"))]))
-        return pickle.dumps([*items, Mail(0, SUPERVISOR, [self._host.seat.measured(Clock())])], protocol=5)
+            self._shell.tell_supervisor(attempt, Failed(own, Rewind(f"{own} has lost touch with {address}")))
+        return self._shell.collect()
 
     def _post(self, attempt: int, address: Any, messages: list[Any]) -> None:
         if address in self._peers:
             self._courier.post(self._peers[address], Mail(attempt, address, messages))
         else:
-            self._outbox.put([Mail(attempt, address, messages)])
+            self._shell.outbox.put([Mail(attempt, address, messages)])
