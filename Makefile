@@ -2,14 +2,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark chromium
 
 demo: $(VENV)/.runs
 	$(BIN)/voltray run examples/demo.py
 
-test: $(VENV)/.develops
+test: $(VENV)/.develops chromium
 	$(BIN)/pytest
 
 lint: $(VENV)/.develops
@@ -20,6 +21,10 @@ lint: $(VENV)/.develops
 
 benchmark: $(VENV)/.develops
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# The live view is tested in a real browser.
+chromium:
+	command -v chromium >/dev/null || { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --no-install-recommends chromium; }
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

@@ -69,6 +69,7 @@ class _SequenceReader(Reader):
         ((self._partition, self._next),) = assignment.starts.items()
         self._elements = assignment.detail
         self._identity = context.run_id
+        self._context = context
 
     def _chunk(self, values: Any) -> Sequence[Chunk]:
         self._next += len(values)
@@ -76,6 +77,7 @@ class _SequenceReader(Reader):
 
     def read(self, limit: int, timeout: float) -> Sequence[Chunk]:
         values = self._elements[self._next : self._next + limit]
+        self._context.progress(self._next + len(values), len(self._elements))
         return self._chunk(list(values) if isinstance(values, range) else values)
 
     def ended(self) -> Collection[str]:

@@ -61,6 +61,8 @@ class _Counter(Reader):
             self._due_at += count / tps
             self._waiting = self._due_at > now
         self._next += count
+        if self._end < math.inf:
+            self._context.progress(self._next, self._end)
         numbers = list(range(self._next - count, self._next))
         return [Chunk(self._partition, numbers, self._next, self._context.run_id)] if count else []
 

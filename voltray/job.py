@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from queue import Empty, SimpleQueue
-from typing import Self, TypedDict, Unpack
+from typing import Self, Unpack
 
 from voltray.core.clock import Clock
 from voltray.core.context import log
@@ -23,15 +23,25 @@ from voltray.engine.node import TICK_SECONDS
 from voltray.engine.preflight import preflight
 from voltray.engine.status import ExecutionReport, Status
 from voltray.engine.supervisor import Supervisor
+from voltray.observability.logs import log_to_stderr
+from voltray.observability.observer import ObserveOptions, Observer
 
 _SOURCES_PER_CPU = 4
 
 
-class RunOptions(TypedDict, total=False):
+class RunOptions(ObserveOptions, total=False):
     parallelism: int | None
     """The most source actors to run; by default four for each CPU."""
+    min_parallelism: int | None
+    """Start with this many source actors, and follow the load between it and `parallelism`."""
+    scale_interval: timedelta | str | None
+    """How long the load is watched for each decision to scale; by default 10 s."""
+    source_cpus: float | None
+    """What each source actor holds on a cluster; by default 0.1, or 1 with `min_parallelism`."""
+    placement_timeout: timedelta | str | None
+    """How long an actor may wait for room on a cluster; by default 10 minutes."""
     address: str | None
-    """A Ray cluster to join; by default Ray is embedded."""
+    """A Ray cluster to join, or "local" to embed Ray. By default this machine's cluster, if it is in one."""
     stop_timeout: timedelta | str
     """How long a stop request may take to drain; by default 30 s."""
     actor_timeout: timedelta | str
@@ -57,13 +67,19 @@ class Job:
             log_to_stderr(logging.WARNING)
         from voltray.actors import runtime, shipping
         from voltray.actors.hosts import RayHosts
+        from voltray.actors.steering import Scaling, Steering
 
+        scaling = Scaling.of(options)
         self.plan = plan
         self._inbox: SimpleQueue[tuple[int, list[Message]]] = SimpleQueue()
         self._error: BaseException | None = None
         self._over = threading.Event()
         shipping.require_portable(plan)
         with ExitStack() as resources:
+            observer = Observer(plan, options)
+            resources.callback(observer.close)
+            self.url = observer.url
+            """Where the live view and the metrics are served, given a `metrics_port`."""
             # The coordinator opens first, so that joining a consumer group overlaps with Ray's start.
             coordinator, context = preflight(plan, Clock(), parallelism or os.cpu_count() or 1)
             resources.callback(coordinator.close)
@@ -72,10 +88,15 @@ class Job:
             for caution in cautions(plan):
                 log.warning("%s", caution)
             runtime.connect(options.get("address"))
-            self.hosts = RayHosts(lambda *mail: self._inbox.put(mail), actor_timeout)
+            self.hosts = RayHosts(
+                lambda *mail: self._inbox.put(mail), actor_timeout, scaling.source_cpus, scaling.placement_timeout
+            )
             resources.callback(self.hosts.close)
             parallelism = parallelism or _SOURCES_PER_CPU * self.hosts.cpus()
             self._supervisor = Supervisor(plan, coordinator, self.hosts, context, parallelism, stop_timeout)
+            self._steering = Steering(plan.name, self._supervisor, self.hosts, scaling, options.get("parallelism"))
+            resources.callback(self._steering.close)
+            observer.watch(self._supervisor)
             threading.Thread(target=self._run, args=[resources.pop_all()], name="supervisor", daemon=True).start()
 
     def _run(self, resources: ExitStack) -> None:
@@ -102,11 +123,9 @@ class Job:
     def done(self) -> bool:
         return self._over.is_set()
 
-    def rescale(self, parallelism: int) -> None:
-        """Drain, commit, and go on with at most this many source actors."""
-        if parallelism < 1:
-            raise ConfigError(f"parallelism must be at least 1, not {parallelism}")
-        self._supervisor.parallelism = parallelism
+    def rescale(self, parallelism: int, min_parallelism: int | None = None) -> None:
+        """Drain, commit, and go on with at most this many source actors. With a minimum, follow the load."""
+        self._steering.rescale(parallelism, min_parallelism)
 
     def request_stop(self) -> None:
         """Ask the pipeline to stop reading, drain and commit, without waiting for that."""
@@ -154,10 +173,3 @@ class Job:
         if not self.done():
             with suppress(*([VoltrayError] if kind else [])):
                 self.stop()
-
-
-def log_to_stderr(level: int) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
-    log.addHandler(handler)
-    log.setLevel(level)

@@ -62,6 +62,7 @@ class KafkaReader(Reader):
         self._most = most
         self._positions = dict(assignment.starts)
         self._ends: dict[str, int] = assignment.detail or {}
+        self._size = self._left_to_end()
         self._at_end_of_log: set[str] = set()
         self._paused: set[str] = set()
         self._several_topics = len({topic_and_number(name)[0] for name in self._positions}) > 1
@@ -144,14 +145,22 @@ class KafkaReader(Reader):
         self._context.note_outage(self._client.outage(error))
         return []
 
+    def _left_to_end(self) -> int:
+        return sum(max(0, end - self._positions[name]) for name, end in self._ends.items())
+
     def _measure_lag(self) -> None:
+        if self._ends:
+            left = self._left_to_end()
+            self._context.progress(self._size - left, self._size)
+            self._context.gauge("read_lag", left)
+            return
         if (now := self._context.clock.monotonic()) < self._lag_due:
             return
         self._lag_due = now + _SECONDS_BETWEEN_LAG_READINGS
         lag = 0
         for name, position in self._positions.items():
             _, high = self._consumer.get_watermark_offsets(TopicPartition(*topic_and_number(name)), cached=True)
-            lag += max(0, self._ends.get(name, high) - position)
+            lag += max(0, high - position)
         self._context.gauge("read_lag", lag)
 
     def ended(self) -> Collection[str]:

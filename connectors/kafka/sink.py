@@ -46,6 +46,11 @@ class KafkaSink(KafkaConnection, Sink):
         validation_alias=AliasChoices("key", "keyExtractor"),
         description="A column, an expression or a function that gives the key.",
     )
+    value: Selector | None = Field(
+        default=None,
+        validation_alias=AliasChoices("value", "valueExtractor"),
+        description="Gives the value; by default the whole record.",
+    )
     key_format: FormatChoice | None = Field(
         default=None, description="By default text and bytes as they are, else JSON."
     )
@@ -60,10 +65,11 @@ class KafkaSink(KafkaConnection, Sink):
     )
 
     @classmethod
-    def fallback_settings(cls, source: Options) -> dict[str, Any]:
+    def fallback_settings(cls, source: Options, own: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(source, KafkaSource):
             return {}
-        borrowed = {name: value for name, value in source.given().items() if name == "bootstrap_servers"}
+        # Credentials go only where the servers do.
+        borrowed = {} if "bootstrap_servers" in own else source.connection()
         return borrowed | {"transactional_id": source.given().get("group_id")}
 
     def deletes(self) -> bool:
@@ -114,10 +120,12 @@ class _Encoder:
     """Makes a frame of binary columns: value and key, and packed headers if any record has some."""
 
     def __init__(self, sink: KafkaSink, context: Context) -> None:
+        self._context = context
         self._encode = encoder_for(sink.format, context)
         self._encode_keys = encoder_for(sink.key_format, context)
         self._keys_have_format = sink.key_format is not None
         self._key = None if sink.key is None else Selection({"key": sink.key})
+        self._value = None if sink.value is None else select_values(sink.value)
         self._headers = None if sink.headers is None else select_values(sink.headers)
         self._most_bytes = int(sink.properties.get("message.max.bytes", _DEFAULT_MESSAGE_BYTES))
 
@@ -136,13 +144,13 @@ class _Encoder:
         return batch.with_data(frame)
 
     def _messages(self, batch: Batch) -> pl.DataFrame:
-        values = batch.values()
+        values = (batch.with_data(self._value(batch)) if self._value else batch).values()
         if values.columnar and self._key:
             values = batch = values.with_data(values.frame())
         keys = self._chosen_keys(self._key.frame(batch).to_series()) if self._key else self._keys(values.keys())
-        return _frame(
-            len(batch), self._encode(values), keys, self._headers(batch) if self._headers else values.headers()
-        )
+        headers = self._headers(batch) if self._headers else values.headers()
+        traced = self._context.tracer.stamped(self._context.stage, headers, len(batch))
+        return _frame(len(batch), self._encode(values), keys, traced)
 
     def _with_tombstones(self, batch: Batch, dead: np.ndarray[Any, Any]) -> pl.DataFrame:
         graves, living = np.flatnonzero(dead), np.flatnonzero(~dead)

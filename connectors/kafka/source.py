@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection, Mapping
 from datetime import datetime
 from typing import Annotated, Literal, Self
 
@@ -9,6 +10,7 @@ from confluent_kafka import Consumer
 from pydantic import AliasChoices, Field, model_validator
 
 from voltray.connectors.kafka.client import Client, KafkaConnection
+from voltray.connectors.kafka.ends import LogEnds
 from voltray.connectors.kafka.group import Backfill, GroupMember, Placement
 from voltray.connectors.kafka.reader import KafkaReader
 from voltray.core.context import Context
@@ -73,6 +75,9 @@ class KafkaSource(KafkaConnection, MessageSource):
         if self.group_id:
             return GroupMember(client, self._consumer_settings(), placement, context, exclusive)
         return Backfill(client, self._consumer_settings(), placement)
+
+    def log_ends(self, context: Context) -> Callable[[Collection[str]], Mapping[str, int]] | None:
+        return None if self.bounded else LogEnds(Client(self, context))
 
     def open(self, assignment: Assignment, context: Context) -> Reader:
         reset = {"auto.offset.reset": "error" if self.on_missing_offsets == "stop" else "earliest"}

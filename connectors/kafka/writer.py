@@ -57,12 +57,12 @@ class KafkaWriter(Writer):
         )
 
     def _produce(self, frame: pl.DataFrame) -> None:
-        values, keys = frame["value"].to_list(), frame["key"].to_list()
-        if "headers" not in frame.columns:
-            deque(map(self._producer.produce, repeat(self._topic), values, keys), maxlen=0)
-            return
-        for value, key, packed in zip(values, keys, frame["headers"].to_list(), strict=True):
-            self._producer.produce(self._topic, value, key, headers=packed and _unpack_headers(packed))  # type: ignore[arg-type]
+        values, keys = iter(frame["value"].to_list()), iter(frame["key"].to_list())
+        if "headers" in frame.columns and len(rows := frame["headers"].is_not_null().arg_true()):
+            # Headers need a slower loop, and a traced batch has them on its first rows alone.
+            for packed, value, key in zip(frame["headers"][: rows[-1] + 1].to_list(), values, keys, strict=False):
+                self._producer.produce(self._topic, value, key, headers=packed and _unpack_headers(packed))  # type: ignore[arg-type]
+        deque(map(self._producer.produce, repeat(self._topic), values, keys), maxlen=0)
 
     def _send(self, frame: pl.DataFrame) -> list[tuple[KafkaError, Message]]:
         """Returns the messages that the broker refused for good.

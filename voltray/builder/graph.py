@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 from voltray.core.destinations import Emitter, Sink
@@ -42,3 +43,15 @@ class Graph:
         vertex = self.destinations.setdefault(id(options), Vertex(options))
         vertex.name = vertex.name or name
         return vertex
+
+    def side_sink(self, sink: Sink, label: str) -> str:
+        """Make a sink a named one, if it is not yet, and give its name."""
+        vertex = self.destination(sink)
+        names = [name for name, named in self.named_sinks.items() if named is vertex]
+        name = names[0] if names else unused_name(label, self.named_sinks)
+        self.named_sinks[name] = vertex
+        return name
+
+
+def unused_name(label: str, taken: Collection[str]) -> str:
+    return next(name for number in count(1) if (name := label if number == 1 else f"{label}-{number}") not in taken)

@@ -90,6 +90,15 @@ class Pipeline:
         """Validate everything, and connect to nothing. Raises a `ConfigError` that lists every problem."""
         return make_plan(self.graph, self.config)
 
+    def _repr_html_(self) -> str | None:
+        """A notebook shows the graph of a pipeline that is complete."""
+        from voltray.observability.graph import notebook_html
+
+        try:
+            return notebook_html(self.plan())
+        except ConfigError:
+            return None
+
     def start(self, **options: Unpack[RunOptions]) -> Job:
         """Start running, and return at once."""
         if loading.get():

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import graphlib
-from itertools import count
 
-from voltray.builder.graph import NEXT, Graph, Vertex
+from voltray.builder.graph import NEXT, Graph, Vertex, unused_name
 from voltray.configuration import Configuration
 from voltray.configuration.resolving import Resolver
 from voltray.core.destinations import Emitter, Sink, Upstream
@@ -54,7 +53,7 @@ class _Planner:
 
     def _name(self, vertex: Vertex, options: Processor | Emitter | Sink) -> str:
         label = vertex.name or (options.kind() if options is vertex.options else options.label())
-        name = next(each for n in count(1) if (each := label if n == 1 else f"{label}-{n}") not in self._taken)
+        name = unused_name(label, self._taken)
         self._taken.add(name)
         return name
 

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 
 import polars as pl
 
+from voltray.actors.pools import pooled
 from voltray.builder.graph import NEXT, Vertex
 from voltray.core.destinations import Emitter, Sink
 from voltray.core.errors import ConfigError, suggestion
-from voltray.core.expressions import as_expression
+from voltray.core.expressions import Selector, as_expression
 from voltray.core.options import Options, require_options
 from voltray.core.processors.frames import BatchesProcessor, ExpressionProcessor, IdProcessor, LookupProcessor
 from voltray.core.processors.functions import FunctionProcessor
 from voltray.core.stages import OTHERWISE, Processor
+from voltray.core.windows.aggregates import Aggregate
+from voltray.core.windows.definition import AT_WINDOW_END
+from voltray.core.windows.emitter import WindowEmitter
+from voltray.core.windows.shapes import Window
+from voltray.core.windows.stores import Store
 from voltray.engine.status import ExecutionReport
 from voltray.job import Job, RunOptions
 
@@ -25,6 +31,17 @@ T = TypeVar("T")
 U = TypeVar("U")
 Row = dict[str, Any]
 Condition = pl.Expr | Callable[[T], Any]
+
+
+class OwnActors(TypedDict, total=False):
+    """Any of these moves a stage to a pool of actors of its own, which all partitions share."""
+
+    replicas: int
+    """How many actors; by default one."""
+    gpus: float
+    """GPUs for each."""
+    cpus: int
+    """Cores for each."""
 
 
 class Stream(Generic[T]):
@@ -43,21 +60,33 @@ class Stream(Generic[T]):
 
     @overload
     def process_with(
-        self, processor: Callable[[T], Awaitable[U | None]], *, concurrency: int = 64, name: str | None = None
+        self,
+        processor: Callable[[T], Awaitable[U | None]],
+        *,
+        concurrency: int = 64,
+        name: str | None = None,
+        **pool: Unpack[OwnActors],
     ) -> Stream[U]: ...
     @overload
-    def process_with(self, processor: Callable[[T], U | None], *, name: str | None = None) -> Stream[U]: ...
+    def process_with(
+        self, processor: Callable[[T], U | None], *, name: str | None = None, **pool: Unpack[OwnActors]
+    ) -> Stream[U]: ...
     @overload
-    def process_with(self, processor: Processor, *, name: str | None = None) -> Stream[Any]: ...
-    def process_with(self, processor: Any, *, concurrency: int = 64, name: str | None = None) -> Stream[Any]:
+    def process_with(
+        self, processor: Processor, *, name: str | None = None, **pool: Unpack[OwnActors]
+    ) -> Stream[Any]: ...
+    def process_with(
+        self, processor: Any, *, concurrency: int = 64, name: str | None = None, **pool: Unpack[OwnActors]
+    ) -> Stream[Any]:
         """Replace each record by a function's result; `None` drops it.
 
         The function may be `async`, with up to `concurrency` calls in flight and the order kept; a generator; or an
-        object with `__call__`, whose `open` and `close` run in each actor.
+        object with `__call__`, whose `open` and `close` run in each actor. `replicas`, `gpus` or `cpus` give the stage
+        actors of its own.
         """
         if not isinstance(processor, Options):
             processor = FunctionProcessor(processor, concurrency=concurrency)
-        return self._then(require_options(processor, Processor), name)
+        return self._then(pooled(require_options(processor, Processor), **pool), name)
 
     def flat_map(
         self,
@@ -97,15 +126,25 @@ class Stream(Generic[T]):
         """Add each record's stable id, which is the same on every replay."""
         return self._then(IdProcessor(column))
 
-    def process_batches(self, function: Callable[[pl.DataFrame], Any], *, name: str | None = None) -> Stream[Row]:
+    def process_batches(
+        self, function: Callable[[pl.DataFrame], Any], *, name: str | None = None, **pool: Unpack[OwnActors]
+    ) -> Stream[Row]:
         """Call a function from frame to frame. Where batches begin and end is not promised."""
-        return self._then(BatchesProcessor(function), name)
+        return self._then(pooled(BatchesProcessor(function), **pool), name)
 
     def lookup(
         self, table: Any, *, on: str | Sequence[str], missing: Literal["null", "drop", "error"] = "null"
     ) -> Stream[Row]:
         """Add the columns of a Polars or Arrow table, or a list of dicts, by a unique key."""
         return self._then(LookupProcessor(table, on=on, missing=missing))
+
+    def key_by(self, *keys: Selector, **named: Selector) -> KeyedStream:
+        """Give each key its own windows. A key is a name, an expression or a function; results call the last "key"."""
+        return KeyedStream(self, _named([(_key_name(key), key) for key in keys], named))
+
+    def window(self, window: Window) -> WindowedStream:
+        """One window over all records."""
+        return KeyedStream(self, {}).window(window)
 
     def terminate_with_sink(self, sink: Sink, *, name: str | None = None) -> Terminated:
         self._followers.append(self._pipeline.graph.destination(require_options(sink, Sink), name))
@@ -127,6 +166,52 @@ def _expressions(columns: Sequence[Any], named: dict[str, Any]) -> list[pl.Expr]
     values = {name: value if isinstance(value, str | pl.Expr) else pl.lit(value) for name, value in named.items()}
     listed = [each for column in columns for each in (column if isinstance(column, list | tuple) else [column])]
     return [*map(as_expression, listed), *(as_expression(value).alias(name) for name, value in values.items())]
+
+
+def _key_name(key: Selector) -> str:
+    return as_expression(key).meta.output_name() if isinstance(key, str | pl.Expr) else "key"
+
+
+def _named(unnamed: list[tuple[str, U]], named: dict[str, U]) -> dict[str, U]:
+    pairs = [*unnamed, *named.items()]
+    names = [name for name, _ in pairs]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(f'results would have two fields named "{repeated[0]}"; name one with a keyword')
+    return dict(pairs)
+
+
+class KeyedStream:
+    def __init__(self, stream: Stream[Any], keys: dict[str, Selector]) -> None:
+        self._stream = stream
+        self._keys = keys
+
+    def window(self, window: Window) -> WindowedStream:
+        return WindowedStream(self._stream, self._keys, require_options(window, Window))
+
+
+class WindowedStream:
+    def __init__(self, stream: Stream[Any], keys: dict[str, Selector], window: Window) -> None:
+        self._stream = stream
+        self._keys = keys
+        self._window = window
+
+    def aggregate(
+        self, *aggregates: Aggregate, store: Store | None = None, durable: bool = True, **named: Aggregate
+    ) -> Stream[Row]:
+        """A record for each key and window: the keys, `window_start`, `window_end` and the aggregates.
+
+        Args:
+            store: keeps open windows, so that they need not be rebuilt by replay.
+            durable: if false, records are acknowledged once merged, and a crash loses the open windows.
+        """
+        if not all(isinstance(each, Aggregate) for each in (*aggregates, *named.values())):
+            raise ConfigError('aggregate takes the aggregates of voltray.agg, as in total=agg.sum("price")')
+        window = self._window
+        if isinstance(late := window.given().get("late"), Sink):
+            window = type(window)(**window.given() | {"late": self._stream._pipeline.graph.side_sink(late, "late")})
+        chosen = _named([(each.default_name(), each) for each in aggregates], named)
+        emitter = WindowEmitter(window=window, keys=self._keys, aggregates=chosen, store=store, durable=durable)
+        return self._stream.terminate_with_emitter(emitter).emit(AT_WINDOW_END)
 
 
 class Emitting:
@@ -152,6 +237,9 @@ class Terminated:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
+
+    def _repr_html_(self) -> str | None:
+        return self.pipeline._repr_html_()
 
     def execute(self, **options: Unpack[RunOptions]) -> ExecutionReport:
         """Run the whole pipeline until its input ends, or until Ctrl-C or SIGTERM has drained it."""

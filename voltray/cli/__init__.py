@@ -6,8 +6,11 @@ import sys
 
 import typer
 
-from voltray.cli import running, sandbox
+from voltray.cli import dead_letters, running, sandbox
+from voltray.cli.schema import schema
+from voltray.cli.steering import jobs, rescale
 from voltray.core.errors import ConfigError, Superseded, VoltrayError
+from voltray.observability.logs import report_failure
 
 EXIT_FAILED = 1
 EXIT_MISCONFIGURED = 2
@@ -21,6 +24,10 @@ app = typer.Typer(
 )
 app.command()(running.run)
 app.command()(running.check)
+app.command()(schema)
+app.command()(jobs)
+app.command()(rescale)
+app.add_typer(dead_letters.app, name="dead-letters")
 app.add_typer(sandbox.app, name="sandbox")
 
 
@@ -32,7 +39,7 @@ def main() -> None:
     try:
         command(arguments, prog_name="voltray")
     except VoltrayError as error:
-        print(error, file=sys.stderr)
+        report_failure(error)
         if isinstance(error, Superseded):
             sys.exit(EXIT_SUPERSEDED)
         sys.exit(EXIT_MISCONFIGURED if isinstance(error, ConfigError) else EXIT_FAILED)

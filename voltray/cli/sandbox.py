@@ -17,7 +17,7 @@ from rich.text import Text
 
 from voltray.core.context import log
 from voltray.core.errors import VoltrayError
-from voltray.job import log_to_stderr
+from voltray.observability.logs import log_to_stderr
 
 app = typer.Typer()
 KafkaPort = Annotated[int, typer.Option(envvar="VOLTRAY_KAFKA_PORT", help="Kafka's port.")]

@@ -66,7 +66,7 @@ def to_frame(rows: Sequence[Any], names: Sequence[str] | None = None, depth: int
 
 
 def _frame(columns: dict[str, list[Any]], height: int, depth: int) -> pl.DataFrame:
-    return pl.DataFrame([to_series(name, values, depth) for name, values in columns.items()], height=height)
+    return pl.DataFrame([to_series(name, values, depth) for name, values in columns.items()] or None, height=height)
 
 
 def to_series(name: str, values: list[Any], depth: int = 0) -> pl.Series:

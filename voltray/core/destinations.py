@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import polars as pl
 
 from voltray.core.batch import Batch, Rejection, Result
+from voltray.core.chunk import Chunk
 from voltray.core.context import Context
 from voltray.core.isolate import isolate
 from voltray.core.options import Options
@@ -37,6 +38,8 @@ class InputState:
     """The partitions that have ended for good."""
     frontier: int | None = None
     """After a window: the end of the last window that it closed."""
+    confirmed: Sequence[tuple[str, int]] = ()
+    """Partitions, with the position before which every output has been confirmed since the last look."""
 
 
 class Feeder:
@@ -53,6 +56,14 @@ class Feeder:
     def replay(self, batch: Batch) -> tuple[list[Part], Result]:
         """Like `feed`, for records that an earlier attempt dealt with. Only windows that replay rebuilds get these."""
         raise NotImplementedError
+
+    def ready(self) -> bool:
+        """False keeps the sender from taking input, until `hear` has brought what is missing."""
+        return True
+
+    def begin(self, chunk: Chunk) -> int | None:
+        """Called before a chunk enters the stages. May give a position that no batch may straddle."""
+        return None
 
     def advance(self, state: InputState) -> list[Part]:
         """Called after each round of input, and a few times a second without any."""
@@ -152,6 +163,9 @@ class Output(Protocol):
     def emit(self, trigger: str, records: Batch | list[Any] | pl.DataFrame) -> None:
         """Start these records down the trigger's phase."""
 
+    def when_delivered(self, action: Callable[[], None]) -> None:
+        """Call `action` once everything emitted so far has been confirmed. That may be after `finish`."""
+
     def hold(self) -> Callable[[], None]:
         """Keep the batch being accepted from counting as done, until the function returned is called.
 
@@ -173,6 +187,10 @@ class EmitterTask(ABC):
 
     def on_timer(self, output: Output) -> None:  # noqa: B027
         """The deadline has come."""
+
+    def behind(self) -> bool:
+        """Whether it has more to emit already. Its timer is then called, as credit allows, before any more input."""
+        return False
 
     def finish(self, output: Output, complete: bool) -> None:  # noqa: B027
         """No more input will come: emit and release whatever is held. `complete` is false on a stop request."""
@@ -213,6 +231,10 @@ class Emitter(Destination):
     def exclusive(self) -> bool:
         """Whether its results are right only if this copy of the job reads every partition."""
         return False
+
+    def tied_to_machine(self) -> str | None:
+        """Why it cannot run on a cluster of several machines, if it cannot."""
+        return None
 
     def diverts_to(self) -> Sequence[str]:
         """The names of the sinks that its feeder diverts records to."""

@@ -7,18 +7,23 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
+from voltray.core.secrets import masked
+
 _OWN_FOLDER = str(Path(__file__).parents[1])
 
 
 class VoltrayError(Exception):
     """Stops the pipeline. The message is for the user, and is shown without a traceback."""
 
+    def __str__(self) -> str:
+        return masked(super().__str__())
+
 
 class ConfigError(VoltrayError):
     """The pipeline or its configuration is wrong. Each argument is one problem."""
 
     def __str__(self) -> str:
-        return "\n".join(self.args)
+        return masked("\n".join(self.args))
 
 
 class BadRecord(VoltrayError):
@@ -58,8 +63,8 @@ def suggestion(name: str, valid: Iterable[str]) -> str:
 def summary(error: BaseException | str) -> str:
     """An error as one short text."""
     if isinstance(error, str | VoltrayError):
-        return str(error)
-    return f"{type(error).__name__}: {error}"
+        return masked(str(error))
+    return masked(f"{type(error).__name__}: {error}")
 
 
 def user_traceback(error: BaseException | str) -> str:

@@ -20,8 +20,15 @@ def as_expression(column: str | pl.Expr) -> pl.Expr:
     return pl.col(column) if isinstance(column, str) else column
 
 
-def require_row_wise(expression: pl.Expr) -> pl.Expr:
-    if not (expression.meta.is_row_separable() or expression.meta.is_literal(allow_aliasing=True)):
+def require_row_wise(expression: pl.Expr, schema: pl.Schema | None = None) -> pl.Expr:
+    """Some expressions can be judged only with their columns' types, so the `Evaluator` asks again with those."""
+    try:
+        separable = expression.meta.is_row_separable(
+            schema=schema or dict.fromkeys(expression.meta.root_names(), pl.Null)
+        )
+    except PolarsError:
+        return expression
+    if not (separable or expression.meta.is_literal(allow_aliasing=True)):
         raise ValueError(
             f"{expression} looks at several records at once, so its result would depend on how they are batched; "
             "use a window's aggregate, or process_batches"
@@ -37,6 +44,7 @@ class Evaluator:
         self._needed = list(dict.fromkeys(name for each in expressions for name in each.meta.root_names()))
         self._reads_all = any(each.meta.has_multiple_outputs() for each in expressions)
         self._types: dict[str, pl.DataType] = {}
+        self._judged = False
 
     def select(self, batch: Batch) -> pl.DataFrame:
         """One column for each expression, with a row for each record."""
@@ -53,7 +61,7 @@ class Evaluator:
     ) -> pl.DataFrame:
         frame = self._completed(batch.frame(names))
         try:
-            return method(frame, self._expressions)
+            result = method(frame, self._expressions)
         except ColumnNotFoundError:
             absent = [name for name in self._needed if name not in frame.columns]
             if not absent:
@@ -66,6 +74,14 @@ class Evaluator:
             if not untyped:
                 raise
             return method(frame, [_on_nulls(expression, frame, untyped) for expression in self._expressions])
+        if not self._judged:
+            try:
+                for expression in self._expressions:
+                    require_row_wise(expression, frame.schema)
+            except ValueError as error:
+                raise ConfigError(str(error)) from None
+            self._judged = True
+        return result
 
     def _completed(self, frame: pl.DataFrame) -> pl.DataFrame:
         schema = frame.schema
@@ -108,14 +124,19 @@ class Selection:
         if not self._functions:
             return frame
         rows = batch.rows()
-        computed = [to_series(name, list(map(function, rows))) for name, function in self._functions.items()]
+        computed = [to_series(name, _call_each(function, rows)) for name, function in self._functions.items()]
         return frame.with_columns(computed).select(self._names)
+
+
+def _call_each(function: Any, rows: list[Any]) -> list[Any]:
+    """A function whose calls are dear, as a script's are, offers `call_each` to take a whole batch."""
+    return list(function.call_each(rows) if hasattr(function, "call_each") else map(function, rows))
 
 
 def select_values(selector: Selector) -> Callable[[Batch], list[Any]]:
     """A function that gives one Python value for each record. It raises if any record is bad."""
     if not isinstance(selector, str | pl.Expr):
         function = selector
-        return lambda batch: list(map(function, batch.rows()))
+        return lambda batch: _call_each(function, batch.rows())
     evaluator = Evaluator([as_expression(selector)])
     return lambda batch: evaluator.select(batch).to_series().to_list()

@@ -85,8 +85,8 @@ class Options(_Model):
         return {names.get(key, key): value for key, value in settings.items()}
 
     @classmethod
-    def fallback_settings(cls, source: Options) -> dict[str, Any]:
-        """Settings to borrow from the pipeline's source where neither code nor configuration gives them."""
+    def fallback_settings(cls, source: Options, own: Mapping[str, Any]) -> dict[str, Any]:
+        """Settings to borrow from the pipeline's source where `own`, from code and configuration, lacks them."""
         return {}
 
     def given(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from voltray.core.destinations import Destination, Emitter, ReplayRule, Sink
 from voltray.core.records import DeadLetter
+from voltray.core.secrets import SECRETS, Secrets
 from voltray.core.sources import Source
 from voltray.core.stages import Processor
 
@@ -58,6 +59,8 @@ class Plan:
     named_sinks: tuple[str, ...] = ()
     """The sinks that any stage may send to."""
     errors: ErrorPolicy = field(default_factory=ErrorPolicy)
+    secrets: Secrets = SECRETS
+    """Travels with the plan, so that actors mask them too."""
 
     def destination(self, name: str) -> Destination:
         return self.sinks[name] if name in self.sinks else self.emitters[name]
@@ -74,6 +77,16 @@ class Plan:
 
     def senders(self, destination: str) -> list[str]:
         return [stage for stage in self.phases if destination in self.destinations(stage)]
+
+    def stages_before(self) -> dict[str, list[str]]:
+        """For every stage, those whose stream leads straight to it."""
+        before: dict[str, list[str]] = {SOURCE: []}
+        for stage, phase in self.phases.items():
+            links = [(stage, after) for after in phase.values()]
+            for name, branches in links + [(step.name, step.next + step.otherwise) for step in self.steps(stage)]:
+                for branch in branches:
+                    before.setdefault(branch if isinstance(branch, str) else branch.name, []).append(name)
+        return before | {name: [] for name in self.sinks if name not in before}
 
     def replay_rules(self) -> dict[str, ReplayRule]:
         return {name: rule for name, emitter in self.emitters.items() if (rule := emitter.replay_rule())}

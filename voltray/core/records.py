@@ -31,6 +31,28 @@ class Record(msgspec.Struct):
     def replace(self, **changes: Any) -> Self:
         return msgspec.structs.replace(self, **changes)
 
+    # VoltSP's accessors, so that its scripts run as they are.
+    def getValue(self) -> Any:
+        return self.value
+
+    def getKey(self) -> Any:
+        return self.key
+
+    def getHeaders(self) -> Headers | None:
+        return self.headers
+
+    def getTimestamp(self) -> int | None:
+        return self.timestamp
+
+    def getTopic(self) -> str | None:
+        return self.topic
+
+    def getPartition(self) -> int | None:
+        return self.partition
+
+    def getOffset(self) -> int | None:
+        return self.offset
+
 
 class ProcedureRequest(msgspec.Struct):
     """A call of a VoltDB procedure. The catalog gives the parameters' types."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -131,6 +131,13 @@ class Source(Options):
 
     def decoder(self, context: Context) -> Decoder:
         return Decoder()
+
+    def log_ends(self, context: Context) -> Callable[[Collection[str]], Mapping[str, int]] | None:
+        """A way to ask where partitions end now, which gives the lag even while the readers are held back.
+
+        It is called about once a second on a thread of the driver, if anything watches. It may raise `Outage`.
+        """
+        return None
 
 
 class Decoder:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from voltray.core.destinations import Sink
 from voltray.core.plan import SOURCE, Plan, walk
+from voltray.core.tracing import Sampling
 from voltray.engine.bookkeeping import Resumption
 from voltray.engine.messages import Address
 
@@ -20,6 +21,7 @@ class Attempt:
     partitions: list[tuple[str, ...]]
     """What each source node reads."""
     resumption: Resumption
+    sampling: Sampling | None = None
 
     def addresses(self, stage: str | None = None) -> list[Address]:
         stages = [stage] if stage else list(self.counts)

@@ -35,6 +35,12 @@ class BadRecords:
             raise _stop(stage, bad, rejections[0].error, advise=not self._policy.handles_errors())
         letters = _letters(stage, bad, rejections)
         context.condition("last_error", f"{letters[-1].id}: {letters[-1].error}")
+        last = letters[-1]
+        context.note_bad_record(
+            f"{last.partition}:{last.position}",
+            last.error,
+            lambda: [last.key, last.value, last.headers, *bad.take([len(bad) - 1]).rows()],
+        )
         if stage not in self._announced:
             self._announced.add(stage)
             log.warning("%s refused record %s: %s; further ones are counted", stage, letters[0].id, letters[0].error)

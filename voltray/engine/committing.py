@@ -44,6 +44,7 @@ class Committer:
                 self._context.note_outage(outage)
                 return False
             self._stored |= changed
+            self._context.meter.positions |= {name: each.position for name, each in changed.items()}
             self._context.count("epochs_committed")
         self._context.note_success()
         return True
@@ -70,6 +71,7 @@ class TransactionalCommitter:
     def committed(self, sink: Address) -> None:
         self._progressed = True
         self._in_flight.remove(sink)
+        self._context.meter.positions |= {name: self._offered[name].position for name in self._partitions[sink]}
         self._context.count("epochs_committed")
 
     def commit(self, hurry: bool = False) -> bool:

@@ -20,7 +20,7 @@ from voltray.core.errors import ConfigError, suggestion
 from voltray.engine.attempt import Attempt
 from voltray.engine.edges import Inlet
 from voltray.engine.messages import Address, Delivery, Ending, Message, Piece, Progress, Send
-from voltray.engine.node import TICK_SECONDS, Node
+from voltray.engine.node import TICK_SECONDS, Node, opened
 from voltray.engine.outlet import Outlet
 
 
@@ -41,13 +41,13 @@ class EmitterNode(Node):
         self._replayed = emitter.replay_rule() is not None
         self._senders = attempt.senders(address)
         self._inlet = Inlet(address, self._senders, send)
-        self._task = context.retrying(partial(emitter.open, context))
+        self._task = opened(emitter.open, context)
         resources.callback(self._task.close)
         self._outlet = Outlet(attempt, address, context, send, resources)
         self._identity = f"{context.run_id}/{address}/{attempt.number}"
         self._emitted = 0
         self._accepting: _Accepted | None = None
-        self._released: list[_Accepted] = []
+        self._after_flush: list[Callable[[], None]] = []
         self._endings: list[tuple[Ending, Callable[[], None]]] = []
         self._finished = False
         self._frontier: int | None = None
@@ -68,12 +68,13 @@ class EmitterNode(Node):
 
     def _round(self) -> float:
         now = self._context.clock.monotonic
-        if self._inlet.waiting:
+        self._context.tracer.rest()
+        if self._inlet.waiting and not self._task.behind():
             self._accept(self._inlet.waiting.popleft())
         if (deadline := self._task.deadline()) is not None and deadline <= now():
             self._call(partial(self._task.on_timer, self))
         ending: Ending | None = None
-        if len(self._endings) == len(self._senders):
+        if len(self._endings) == len(self._senders) and not self._task.behind():
             ending = "complete" if all(each == "complete" for each, _ in self._endings) else "stopped"
             self._call(partial(self._task.finish, self, ending == "complete"))
             self._finished = True
@@ -85,8 +86,8 @@ class EmitterNode(Node):
         if self._replayed and frontier is not None and frontier != self._frontier:
             self._frontier = frontier
             self._outlet.pass_frontier(self._context.stage, frontier)
-        while self._released:
-            self._outlet.ledger.after_all(partial(self._let_go, self._released.pop()))
+        while self._after_flush:
+            self._outlet.ledger.after_all(self._after_flush.pop(0))
         if self._inlet.waiting:
             return 0
         deadline = self._task.deadline()
@@ -100,6 +101,7 @@ class EmitterNode(Node):
         self._accepting = _Accepted(delivery.sender, delivery.number)
         release = self.hold()
         pieces: list[Piece] = pickle.loads(delivery.payload)
+        self._context.tracer.follow(link for piece in pieces for link in piece.traces)
         for place, piece in enumerate(pieces):
             chunk = DerivedChunk(
                 piece.partition, piece.data, len(piece.data), make_ids=(piece.ids and piece.ids.copy) or None
@@ -120,7 +122,10 @@ class EmitterNode(Node):
             raise ConfigError(f"{self._context.stage} called hold() outside accept()")
         accepted.holds += 1
         calls = [accepted]
-        return lambda: self._released.append(calls.pop()) if calls else None
+        return lambda: self.when_delivered(partial(self._let_go, calls.pop())) if calls else None
+
+    def when_delivered(self, action: Callable[[], None]) -> None:
+        self._after_flush.append(action)
 
     def _let_go(self, accepted: _Accepted) -> None:
         accepted.holds -= 1
@@ -134,6 +139,7 @@ class EmitterNode(Node):
             return
         self._emitted += len(records)
         self._context.count("records_out", len(records))
+        self._context.tracer.resume()
         if not isinstance(records, Batch):
             records = Batch(records, DerivedChunk(self._context.stage, records, self._emitted, self._identity))
         batches = [records]

@@ -12,6 +12,7 @@ from voltray.core.batch import Rejection
 from voltray.core.chunk import Indices
 from voltray.core.errors import VoltrayError
 from voltray.core.meter import Meter
+from voltray.core.tracing import Link
 
 
 class Address(NamedTuple):
@@ -34,6 +35,7 @@ class Piece(NamedTuple):
     partition: str
     ids: list[str] | None
     positions: Indices | None
+    traces: tuple[Link, ...] = ()
 
 
 @dataclass

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TypeVar
 
+from voltray.core.context import Context
 from voltray.engine.messages import Message
 
+T = TypeVar("T")
 TICK_SECONDS = 0.1
 """How often a node that waits looks at the clock."""
 
@@ -18,4 +22,9 @@ class Node(ABC):
 
     @abstractmethod
     def step(self, may_block: bool) -> float | None:
-        """Do one round of work. Returns the seconds until the next is due, or `None` if only a message can bring one."""
+        """Do one round of work. Returns the seconds until the next, or `None` if only a message can bring one."""
+
+
+def opened(open_connector: Callable[[Context], T], context: Context) -> T:
+    """Open a connector, waiting out outages. That is not yet its first success, since many connect only when used."""
+    return context.for_stage(context.stage).retrying(lambda: open_connector(context))

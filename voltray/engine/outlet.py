@@ -44,20 +44,26 @@ class Outlet:
         self._bad_records = BadRecords(plan, context)
         self._gathered: dict[Edge, list[Part]] = defaultdict(list)
         self._heard: dict[str, int] = {}
-        self._blocked_since: float | None = None
+        self._blocked: tuple[str, float] | None = None
 
     def has_credit(self) -> bool:
         """Credit is checked before taking more input, so an edge can be overdrawn by one round's output."""
         waiting_for = next((name for name, edges in self._edges.items() if not all(map(Edge.has_credit, edges))), None)
         now = self._context.clock.monotonic()
-        if self._blocked_since is not None:
-            self._context.count("blocked_seconds", now - self._blocked_since)
-        self._blocked_since = None if waiting_for is None else now
+        if self._blocked:
+            name, since = self._blocked
+            self._context.count("blocked_seconds", now - since)
+            self._contexts[name].count("backpressure_seconds", now - since)
+        self._blocked = None if waiting_for is None else (waiting_for, now)
         self._context.condition("blocked_by", waiting_for)
-        return waiting_for is None
+        return waiting_for is None and all(feeder.ready() for feeder in self.feeders.values())
 
     def run(self, trigger: str, batch: Batch, done: int | None = None) -> Outcome:
         """Run a phase. Records before position `done` feed only windows, at once; `send` takes the rest."""
+        for cut in sorted({feeder.begin(batch.chunk) or 0 for feeder in self.feeders.values()} - {0}):
+            if (before := batch.positions() < cut).any() and not before.all():
+                self.send(self.run(trigger, batch.take(np.flatnonzero(before)), done))
+                batch = batch.take(np.flatnonzero(~before))
         if done is not None:
             earlier = batch.positions() < done
             if earlier.any():
@@ -73,7 +79,7 @@ class Outlet:
             for name, batch in outputs:
                 context, feeder = self._contexts[name], self.feeders[name]
                 feed = feeder.replay if replaying and name in self._plan.emitters else feeder.feed
-                with context.working():
+                with context.working(len(batch), "encode"):
                     parts, result = context.retrying(partial(feed, batch))
                 self._gather(name, parts)
                 outcome.add_leftovers(name, result)
@@ -116,6 +122,7 @@ class Outlet:
             batch.chunk.partition,
             batch.ids() if emitter and emitter.needs_ids else None,
             batch.positions() if not emitter and self._plan.sinks[name].transactional() else None,
+            self._context.tracer.links(name),
         )
 
     def hear(self, progress: Progress) -> None:

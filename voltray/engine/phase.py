@@ -13,6 +13,7 @@ from voltray.core.errors import ConfigError, suggestion
 from voltray.core.isolate import isolate
 from voltray.core.plan import Branches, Plan, Step, walk
 from voltray.core.stages import OTHERWISE
+from voltray.engine.node import opened
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Phase:
         self.keeps_records = all(step.processor.keeps_records for step in steps)
         for step in steps:
             own = context.for_stage(step.name)
-            stage = own.retrying(partial(step.processor.open, own))
+            stage = opened(step.processor.open, own)
             resources.callback(stage.close)
             self._stages[step.name] = stage, own
 
@@ -67,7 +68,7 @@ class Phase:
 
     def _apply(self, step: Step, batch: Batch, replaying: bool, outcome: Outcome) -> None:
         stage, context = self._stages[step.name]
-        with context.working():
+        with context.working(len(batch)):
             result = isolate(lambda piece: context.retrying(partial(stage.apply, piece)), batch)
         context.count("records_in", len(batch))
         context.count("records_out", sum(map(len, result.batches)))

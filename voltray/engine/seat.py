@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import traceback
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from voltray.core.clock import Abandoned, Clock
 from voltray.core.context import Context
@@ -13,6 +14,7 @@ from voltray.core.errors import VoltrayError, user_traceback
 from voltray.core.meter import Meter
 from voltray.core.plan import SOURCE
 from voltray.core.sources import Assignment
+from voltray.core.tracing import Tracer
 from voltray.engine.attempt import Attempt
 from voltray.engine.emitter_node import EmitterNode
 from voltray.engine.messages import SUPERVISOR, Address, Close, Closed, Failed, Measured, Message, Send
@@ -27,6 +29,7 @@ class Seat:
     def __init__(self, address: Address, threads: int = 1) -> None:
         self.address = address
         self.threads = threads
+        self.fetch: Callable[[Path], Path] = Path
         self.meter = Meter()
         self.keepsake = Keepsake()
         self._name = uuid.uuid4().hex
@@ -88,6 +91,7 @@ class Sitting:
     def _open(self) -> Node:
         seat, attempt, address = self._seat, self._attempt, self._seat.address
         seat.meter.conditions.clear()
+        seat.meter.tracer = Tracer(attempt.sampling, attempt.plan.stages_before())
         context = Context(
             pipeline=attempt.plan.name,
             run_id=attempt.run_id,
@@ -96,15 +100,21 @@ class Sitting:
             instances=attempt.counts[address.stage],
             attempt=attempt.number,
             partitions=attempt.partitions_at(address),
+            source_durable=attempt.plan.source.traits().durable,
+            source_replayable=attempt.plan.source.traits().replayable,
             threads=seat.threads,
+            fetch=seat.fetch,
             clock=self._clock,
             meter=seat.meter,
+            tracer=seat.meter.tracer,
             delivered=attempt.resumption.delivered,
             resume=attempt.resumption.resume,
         )
         common = attempt, address, context, self._send, self._resources
         if address.stage == SOURCE:
             assert self._assignment
+            if seat.keepsake.context and seat.keepsake.context.partitions != context.partitions:
+                seat.close_kept_reader()
             return SourceNode(*common, self._assignment, seat.keepsake)
         if address.stage in attempt.plan.emitters:
             return EmitterNode(*common)

@@ -14,7 +14,7 @@ from voltray.core.context import Context
 from voltray.engine.attempt import Attempt
 from voltray.engine.edges import CREDIT_BYTES, Inlet
 from voltray.engine.messages import SUPERVISOR, Address, Commit, Committed, Delivery, Message, Piece, Send
-from voltray.engine.node import Node
+from voltray.engine.node import Node, opened
 
 
 def _merged(batches: Sequence[Batch]) -> Iterator[tuple[range, Batch]]:
@@ -35,7 +35,7 @@ class SinkNode(Node):
         self._context = context
         self._send = send
         self._inlet = Inlet(address, attempt.senders(address), send)
-        self._writer = context.retrying(partial(attempt.plan.sinks[address.stage].open, context))
+        self._writer = opened(attempt.plan.sinks[address.stage].open, context)
         resources.callback(self._writer.close)
 
     def handle(self, message: Message) -> None:
@@ -58,7 +58,8 @@ class SinkNode(Node):
     def _take(self, pieces: list[tuple[Delivery, int, Piece]]) -> None:
         batches = [Batch.of(piece.data, piece.note) for _, _, piece in pieces]
         for members, batch in _merged(batches):
-            with self._context.working():
+            self._context.tracer.follow(link for member in members for link in pieces[member][2].traces)
+            with self._context.working(len(batch)):
                 rejections = self._context.retrying(partial(self._writer.write, batch)) or ()
             self._context.count("records_in", len(batch))
             self._context.count("records_written", len(batch) - len(rejections))
@@ -92,8 +93,10 @@ class TransactionalSinkNode(SinkNode):
             return 0
         if self._commit:
             batches = [batch for _, batch in _merged(self._unstage(self._commit.covered))]
-            with self._context.working():
+            self._context.tracer.resume()
+            with self._context.working(sum(map(len, batches))):
                 self._writer.commit(batches, self._commit.bookmarks)
+            self._context.tracer.rest()
             self._context.count("records_written", sum(map(len, batches)))
             self._commit = None
             self._send(SUPERVISOR, Committed(self._address))
@@ -101,6 +104,7 @@ class TransactionalSinkNode(SinkNode):
 
     def _take(self, pieces: list[tuple[Delivery, int, Piece]]) -> None:
         self._staged += (piece for _, _, piece in pieces)
+        self._context.tracer.follow(link for _, _, piece in pieces for link in piece.traces)
         self._context.count("records_in", sum(len(piece.data) for _, _, piece in pieces))
 
     def _unstage(self, covered: dict[str, int]) -> list[Batch]:

@@ -19,8 +19,9 @@ from voltray.core.plan import SOURCE, walk
 from voltray.core.sources import TOMBSTONES, Assignment, Reader
 from voltray.engine import tombstones
 from voltray.engine.attempt import Attempt
+from voltray.engine.intake import Intake
 from voltray.engine.messages import SUPERVISOR, Address, Confirmed, Message, Progress, Send, Span, Stop
-from voltray.engine.node import TICK_SECONDS, Node
+from voltray.engine.node import TICK_SECONDS, Node, opened
 from voltray.engine.outlet import Outlet
 from voltray.engine.phase import Outcome
 
@@ -55,7 +56,7 @@ class SourceNode(Node):
         self._send = send
         self._traits = plan.source.traits()
         self._kept = keepsake
-        self._reader = keepsake.reader or context.retrying(partial(plan.source.open, assignment, context))
+        self._reader = keepsake.reader or opened(partial(plan.source.open, assignment), context)
         if self._traits.replayable:
             resources.callback(self._reader.close)
         elif keepsake.context:
@@ -63,6 +64,7 @@ class SourceNode(Node):
         else:
             keepsake.reader, keepsake.context = self._reader, context
         self._resend = deque(keepsake.unconfirmed)
+        self._intake = Intake(context, assignment.starts)
         self._decoder = plan.source.decoder(context)
         self._outlet = Outlet(attempt, address, context, send, resources)
         ends = {end for end in walk(plan.phases[SOURCE][SOURCE]) if isinstance(end, str)}
@@ -80,6 +82,7 @@ class SourceNode(Node):
         self._active_at = self._report_due = context.clock.monotonic()
         self._report_interval = 0.0 if plan.transactional_sink() else TICK_SECONDS
         self._spans: list[Span] = []
+        self._newly_confirmed: list[tuple[str, int]] = []
         self._reported: tuple[dict[str, int], bool] = {}, False
 
     def handle(self, message: Message) -> None:
@@ -106,16 +109,19 @@ class SourceNode(Node):
         clock = self._context.clock
         chunks = [self._resend.popleft()] if self._resend else self._read(may_block)
         state = InputState(clock.monotonic(), () if self._resend else set(self._reader.caught_up()))
+        delivered = self._intake.begin(chunks)
         for chunk in chunks:
             self._process(chunk)
         ended = () if self._resend else self._reader.ended()
         self._reading_over = len(ended) == len(self._context.partitions)
         if self._traits.finite:
             state.ended = ended
+        state.confirmed, self._newly_confirmed = self._newly_confirmed, []
         self._outlet.advance(state)
         self._outlet.flush(("complete" if self._traits.finite else "stopped") if self._reading_over else None)
         if chunks:
             self._outlet.ledger.after_all(partial(self._confirm, list(map(self._span, chunks))))
+            self._outlet.ledger.after_all(delivered)
             self._active_at = clock.monotonic()
             self._resize(sum(map(len, chunks)), self._active_at - state.read_at)
         return bool(chunks) or self._reading_over
@@ -195,6 +201,7 @@ class SourceNode(Node):
     def _confirm(self, spans: list[Span]) -> None:
         for span in spans:
             self._reader.confirm(span.partition, span.end)
+            self._newly_confirmed.append((span.partition, span.end))
             if not self._traits.replayable:
                 self._kept.unconfirmed.popleft()
         self._spans += spans

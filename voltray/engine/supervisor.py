@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,6 +14,7 @@ from voltray.core.errors import Outage, Rewind, VoltrayError
 from voltray.core.meter import Key
 from voltray.core.plan import SOURCE, Plan
 from voltray.core.sources import Assignment, Bookmark, Coordinator
+from voltray.core.tracing import FinishedSpan, Sampling
 from voltray.engine.attempt import Attempt, count_nodes
 from voltray.engine.bookkeeping import Books
 from voltray.engine.committing import Committer, TransactionalCommitter
@@ -38,6 +39,7 @@ Waiting = Generator[None, None, T]
 _MOST_FRUITLESS_RESTARTS = 5
 _SECONDS_OF_A_SOUND_ATTEMPT = 300
 _SECONDS_BETWEEN_TRIES = 0.5
+_MOST_SPANS = 20_000
 
 
 class Hosts(Protocol):
@@ -64,6 +66,7 @@ class _Run:
     drained: set[Address] = field(default_factory=set)
     closed: set[Address] = field(default_factory=set)
     error: VoltrayError | None = None
+    moving: bool = False
 
 
 class Supervisor:
@@ -82,6 +85,9 @@ class Supervisor:
         """The most source nodes to run. A change drains the pipeline and starts it again."""
         self.state = "starting"
         self.attempt: Attempt | None = None
+        self.sampling: Sampling | None = None
+        """Set this before `run` to trace. Whoever does so takes what arrives in `spans`."""
+        self.spans: deque[FinishedSpan] = deque(maxlen=_MOST_SPANS)
         self._plan = plan
         self._coordinator = coordinator
         self._hosts = hosts
@@ -100,19 +106,26 @@ class Supervisor:
         if self._stop_deadline is None:
             self._stop_deadline = self._context.clock.monotonic() + self._stop_timeout
 
+    def rearrange(self) -> None:
+        """Drain, commit and launch again, so that the hosts can move nodes with nothing repeated."""
+        if current := self._current:
+            current.moving = True
+
     def status(self) -> Status:
         now = self._context.clock.monotonic()
         own = self._context.meter.snapshot(now)
         counters: Counter[Key] = Counter(own.counters)
-        for measured in list(self._by_host.values()):
-            counters.update(measured.meter.counters)
+        hosts = [measured.meter for measured in list(self._by_host.values())]
+        for meter in hosts:
+            counters.update(meter.counters)
         meters = {address: measured.meter for address, measured in dict(self._by_address).items()}
-        return Status(self.state, now - self._began, counters, meters | {SUPERVISOR: own})
+        return Status(self.state, now - self._began, counters, meters | {SUPERVISOR: own}, [own, *hosts])
 
     def handle(self, attempt: int, message: Message) -> None:
         current = self._current
         if isinstance(message, Measured):
             self._by_host[message.host] = self._by_address[message.sender] = message
+            self.spans += message.meter.spans
         elif current is None or attempt != current.attempt.number:
             return
         elif isinstance(message, Confirmed):
@@ -189,7 +202,9 @@ class Supervisor:
         groups = [tuple(partitions[instance::sources]) for instance in range(sources)]
         number = self.attempt.number + 1 if self.attempt else 1
         counts = count_nodes(plan, sources, self._hosts.cpus())
-        attempt = self.attempt = Attempt(number, self._context.run_id, plan, counts, groups, books.resumption())
+        attempt = Attempt(number, self._context.run_id, plan, counts, groups, books.resumption(), self.sampling)
+        self.attempt = attempt
+        self._context.meter.positions = {name: bookmark.position for name, bookmark in bookmarks.items()}
         assignments = [
             Assignment({name: bookmarks[name].position for name in group}, self._coordinator.for_reader(group))
             for group in groups
@@ -213,7 +228,7 @@ class Supervisor:
         while len(current.drained) < len(sources):
             if self.state == "running":
                 assigned = list(self._coordinator.partitions() or ())
-                rearranging = assigned != partitions or self._sources(partitions) != len(sources)
+                rearranging = current.moving or assigned != partitions or self._sources(partitions) != len(sources)
                 if rearranging or self._stop_deadline is not None:
                     self.state = "draining"
                     for source in sources:

@@ -95,7 +95,7 @@ class Simulation:
             return False
         if isinstance(self.clock, ManualClock):
             self.clock.limit = self.clock.monotonic() + _LONGEST_WAIT_SECONDS
-        ready = [address for address in (SUPERVISOR, *self._hosts.sittings) if self._has_work(address)]
+        ready = self._ready()
         for address in [self._random.choice(ready)] if self._random and ready else ready:
             if address == SUPERVISOR:
                 self._supervise()
@@ -103,6 +103,9 @@ class Simulation:
                 wait = sitting.turn(self._take_mail(address), may_block=False)
                 self._due[address] = None if wait is None else self.clock.monotonic() + wait
         return bool(ready)
+
+    def _ready(self) -> list[Address]:
+        return [address for address in (SUPERVISOR, *self._hosts.sittings) if self._has_work(address)]
 
     def _has_work(self, address: Address) -> bool:
         if address != SUPERVISOR and self._hosts.sittings[address].over:
@@ -144,16 +147,14 @@ class Simulation:
             if self.finished or self.clock.monotonic() > deadline:
                 raise TimeoutError("; ".join([f"the pipeline is {self._supervisor.state}", *self.status().problems()]))
             if not self.step():
-                due = min(
-                    each for each in self._due.values() if each is not None and each > self.clock.monotonic() - 1e-3
-                )
-                self.clock.sleep(max(0, due - self.clock.monotonic()) + 1e-9)
+                waits = (due - self.clock.monotonic() for due in self._due.values() if due is not None)
+                self.clock.sleep(min((wait for wait in waits if wait > 0), default=0) + 1e-9)
 
     def advance(self, duration: timedelta | str = "0s") -> None:
         """Let this much time pass, and do all the work that it brings."""
         until = self.clock.monotonic() + seconds(duration)
         longer = timedelta(seconds=seconds(duration) + _LONGEST_WAIT_SECONDS)
-        self.run_until(lambda: self.finished or (self.clock.monotonic() >= until - 1e-6 and not self.step()), longer)
+        self.run_until(lambda: self.finished or (self.clock.monotonic() >= until - 1e-6 and not self._ready()), longer)
 
     def wait(self) -> ExecutionReport:
         """Run until the input ends."""

@@ -1,0 +1,1 @@
+"""Windows: source nodes pre-aggregate each batch, and emitter nodes merge those partial aggregates."""
