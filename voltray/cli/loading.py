@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import difflib
 import importlib
 import importlib.util
+import os
+import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from types import ModuleType
@@ -14,20 +17,40 @@ from typing import Any
 from voltray.builder.pipeline import Pipeline, StartedWhileLoading, loading
 from voltray.builder.streams import Terminated
 from voltray.configuration import Configuration
+from voltray.configuration.voltsp import IDLE_PROPERTIES
+from voltray.core.context import log
 from voltray.core.errors import ConfigError, VoltrayError, suggestion, summary, user_traceback
+from voltray.definitions import load_definition
+
+_DEFINITION_FILE = "voltsp.pipeline.definitionFile"
 
 
-def load_pipeline(target: str | None, config_file: Path | None) -> Pipeline:
-    """`target` is a file, `module:name` or `module.Class`; without one, the configuration's `className` is."""
-    configuration = Configuration(config_file)
+def load_pipeline(
+    target: str | None,
+    config_file: Path | None,
+    secure_file: Path | None = None,
+    properties: Sequence[str] | None = None,
+) -> Pipeline:
+    """`target` is a file, `module:name` or `module.Class`; without one, the configuration says which."""
+    configuration = Configuration(config_file, secure=secure_file, properties=_properties(properties or ()))
+    for name, reason in IDLE_PROPERTIES.items():
+        if configuration.get(name) is not None:
+            log.warning('"%s" has no effect: %s', name, reason)
     place = ""
     if target is None:
-        target = configuration.get("className", "")
-        place = f"{configuration.document.place(('className',))}: "
+        key = _DEFINITION_FILE if configuration.get(_DEFINITION_FILE) else "className"
+        target, place = configuration.get(key, ""), f"{configuration.place(key)}: "
     if not target:
+        meant = difflib.get_close_matches("className", map(str, configuration.data), n=1, cutoff=0.7)
+        if meant and meant != ["className"]:
+            raise ConfigError(f'{configuration.place(meant[0])}: nothing reads "{meant[0]}"; did you mean "className"?')
         raise ConfigError("name a pipeline, as in `voltray run hello.py`, or give -c a file that has a className")
-    sys.path += [str(folder.resolve()) for folder in (Path(), *([config_file.parent] if config_file else []))]
-    with _users_code():
+    folders = [*_class_path(), Path(), *([config_file.parent] if config_file else [])]
+    sys.path += [str(folder.resolve()) for folder in folders]
+    if target.lower().endswith((".yaml", ".yml")):
+        with _users_code(configuration):
+            return load_definition(target, configuration)
+    with _users_code(configuration):
         try:
             module, name = _import(target)
             return _build(_definition(module, name), module.__name__.rpartition(".")[2], configuration)
@@ -37,13 +60,33 @@ def load_pipeline(target: str | None, config_file: Path | None) -> Pipeline:
             raise ConfigError(f"{place}{missing}") from None
 
 
+def _properties(flags: Sequence[str]) -> dict[str, str]:
+    """The -D options of `JAVA_OPTS`, which VoltSP's launch scripts set, and then the flags."""
+    try:
+        options = [word[2:] for word in shlex.split(os.environ.get("JAVA_OPTS", "")) if word.startswith("-D")]
+    except ValueError as error:
+        raise ConfigError(f"JAVA_OPTS cannot be read: {error}") from None
+    if not all(flag.partition("=")[0] and "=" in flag for flag in flags):
+        raise ConfigError("--system-property is written KEY=value")
+    return {name.strip(): value for name, _, value in (each.partition("=") for each in (*options, *flags))}
+
+
+def _class_path() -> Iterator[Path]:
+    """The folders, archives and Python files that `CP` lists."""
+    for entry in map(Path, filter(None, os.environ.get("CP", "").split(os.pathsep))):
+        if entry.suffix == ".jar":
+            log.warning("CP lists %s, which has no effect: voltray does not run Java", entry)
+        else:
+            yield entry.parent if entry.suffix == ".py" or entry.name == "*" else entry
+
+
 class _NotFound(ConfigError):
     pass
 
 
 @contextmanager
-def _users_code() -> Iterator[None]:
-    token = loading.set(True)
+def _users_code(configuration: Configuration) -> Iterator[None]:
+    token = loading.set(configuration)
     try:
         with redirect_stdout(sys.stderr):
             yield
@@ -68,7 +111,10 @@ def _import(target: str) -> tuple[ModuleType, str | None]:
         except ModuleNotFoundError as error:
             if not f"{module}.".startswith(f"{error.name}."):
                 raise
-    raise _NotFound(f'cannot find "{target}" in the current folder, beside the configuration, or among the packages')
+    raise _NotFound(
+        f'cannot find "{target}" in the current folder, beside the configuration, on CP or among the packages. '
+        "A Java class must be written again in Python, as a class with a method define(pipeline), or in YAML"
+    )
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -108,8 +154,7 @@ def _definition(module: ModuleType, name: str | None) -> Any:
 def _build(definition: Any, name: str, configuration: Configuration) -> Pipeline:
     if isinstance(definition, Pipeline | Terminated):
         built = definition.pipeline if isinstance(definition, Terminated) else definition
-        if configuration.document.data:
-            built.config = configuration
+        built.config.update(configuration)
         return built
     pipeline = Pipeline(name, configuration)
     (definition().define if isinstance(definition, type) else definition)(pipeline)

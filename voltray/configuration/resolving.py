@@ -2,18 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 
+from voltray.configuration import voltsp
 from voltray.configuration.configuration import Configuration
-from voltray.configuration.documents import KeyPath
+from voltray.configuration.documents import NOWHERE, Block, Items, Place, each_item
+from voltray.configuration.preparing import Prepared, Preparer
 from voltray.core import registry
 from voltray.core.errors import ConfigError, suggestion
 from voltray.core.options import O, Options, Resource
+
+_SECTIONS = {"source": "source", "sink": "sink", "emitter": "emitter", "processors": "processor"}
+_PARTS_OF_UNIONS = ("str", "int", "float", "bool", "callable", "datetime")
+
+
+def options_from(model: type[O], block: Block) -> O:
+    """A connector as a file gives it. It is validated with the plan, and its errors name its lines."""
+    named = model.by_field_name({str(key): value for key, value in block.items()})
+    options = model(**{name: value for name, value in named.items() if name in model.model_fields})
+    options._given, options._place = block, str(block.place)
+    return options
+
+
+def settings_of(parent: Block, key: Any) -> Block:
+    """The block under a key, which may be left empty."""
+    value = Block(parent.places[key]) if parent[key] is None else parent[key]
+    if not isinstance(value, Block):
+        raise ConfigError(f'{parent.places[key]}: "{key}" must hold settings, each like "name: value"')
+    return value
+
+
+def listed_resources(parent: Block, problems: list[str]) -> Iterator[tuple[str, type[Resource] | None, Block]]:
+    """The name, the model and the settings of each entry under `resources`. A faulty one has no model."""
+    seen = set()
+    for entry, place in each_item(parent.get("resources"), parent.places.get("resources", NOWHERE)):
+        if not isinstance(entry, Block) or "name" not in entry or len(entry) != 2:
+            problems.append(f'{place}: "resources" is a list; each has a "name" and one "kind: options"')
+            continue
+        name, (kind,) = str(entry["name"]), entry.without("name")
+        if name in seen:
+            problems.append(f'{place}: there is already a resource named "{name}"')
+        seen.add(name)
+        try:
+            yield name, load("resource", kind, entry.places[kind]), settings_of(entry, kind)
+        except ConfigError as error:
+            problems += error.args
+            yield name, None, Block()
+
+
+def load(role: str, kind: Any, place: Place) -> Any:
+    """A connector's model, by our name for it or by VoltSP's."""
+    try:
+        return registry.load(role, voltsp.our_kind(role, str(kind)))
+    except ConfigError as error:
+        if voltsp.is_missing(role, str(kind)):
+            raise ConfigError(f'{place}: voltray has no counterpart of VoltSP\'s {role} "{kind}"') from None
+        raise ConfigError(f"{place}: {error}") from None
 
 
 class Resolver:
@@ -21,90 +71,140 @@ class Resolver:
 
     def __init__(self, configuration: Configuration, resources: Mapping[str, Resource | None]) -> None:
         self.problems: list[str] = []
-        self._document = configuration.document
+        self._preparer = Preparer(configuration.placeholders)
         self._resources: dict[str, Resource] = {}
-        self._sections = {role: self._section(role) for role in ("source", "sink", "emitter")}
-        listed = self._listed_resources()
+        self._faulty_resources: set[str] = set()
+        self._sections: dict[tuple[str, str], list[Block]] = {}
+        self._read_sections(configuration.data)
+        listed = {name: (model, block) for name, model, block in listed_resources(configuration.data, self.problems)}
         for name in dict.fromkeys([*listed, *resources]):
-            path, kind, settings = listed.get(name, ((), None, {}))
-            resource = resources.get(name) or (kind and kind())
-            if resource is None:
+            model, block = listed.get(name, (None, Block()))
+            resource = resources.get(name) or (model and model())
+            if resource is None and name not in listed:
                 self.problems.append(f'the configuration has no resource "{name}"{suggestion(name, listed)}')
+            if resource is None or (checked := self._validate(resource, block, {})) is resource:
+                self._faulty_resources.add(name)
             else:
-                self._resources[name] = self._validate(resource, path, settings, {})
+                self._resources[name] = checked
 
-    def _complain(self, path: KeyPath, problem: object) -> None:
-        self.problems.append(f"{self._document.place(path) or 'the configuration'}: {problem}")
-
-    def _block(self, path: KeyPath, value: Any) -> Mapping[str, Any]:
-        if value is not None and not isinstance(value, Mapping):
-            self._complain(path, f'"{path[-1]}" must hold settings, each like "name: value"')
-        return value if isinstance(value, Mapping) else {}
-
-    def _section(self, role: str) -> dict[type[Options], tuple[KeyPath, Mapping[str, Any]]]:
-        section = {}
-        for kind, settings in self._block((role,), self._document.data.get(role)).items():
-            try:
-                section[registry.load(role, str(kind))] = (role, kind), self._block((role, kind), settings)
-            except ConfigError as error:
-                self._complain((role, kind), error)
-        return section
-
-    def _listed_resources(self) -> dict[str, tuple[KeyPath, Any, Mapping[str, Any]]]:
-        listed = {}
-        entries = self._document.data.get("resources") or []
-        for number, entry in enumerate(entries if isinstance(entries, list) else [None]):
-            kinds = [key for key in entry if key != "name"] if isinstance(entry, Mapping) and "name" in entry else []
-            if len(kinds) != 1:
-                self._complain(
-                    ("resources", number), '"resources" is a list; each has a "name" and one "kind: options"'
-                )
+    def _read_sections(self, data: Block) -> None:
+        for key, value in data.items():
+            meant = difflib.get_close_matches(str(key).lower(), _SECTIONS, n=1, cutoff=0.75)
+            if key not in _SECTIONS:
+                if meant and isinstance(value, Block) and value.keys() & registry.installed(_SECTIONS[meant[0]]).keys():
+                    self.problems.append(f'{data.places[key]}: nothing reads "{key}"; did you mean "{meant[0]}"?')
                 continue
-            path = ("resources", number, kinds[0])
-            try:
-                listed[entry["name"]] = path, registry.load("resource", kinds[0]), self._block(path, entry[kinds[0]])
-            except ConfigError as error:
-                self._complain(path, error)
-        return listed
+            for section, place in each_item(value, data.places[key]):
+                if not isinstance(section, Block):
+                    self.problems.append(f'{place}: "{key}" must hold settings, each like "kind: options"')
+                    continue
+                for kind in section:
+                    self._read_section(_SECTIONS[key], section, kind)
+
+    def _read_section(self, role: str, section: Block, kind: Any) -> None:
+        if (role, kind) in voltsp.READ_BY_APPLICATIONS:
+            return
+        try:
+            # A connector is loaded only if the pipeline uses it, so that one file can serve several.
+            point = registry.installed(role).get(voltsp.our_kind(role, str(kind)).replace("-", "_"))
+            if point is None:
+                load(role, kind, section.places[kind])
+            else:
+                self._sections.setdefault((role, point.attr), []).append(settings_of(section, kind))
+        except ConfigError as error:
+            self.problems += error.args
 
     def resolve(self, options: O, source: Options | None = None) -> O:
         """A validated copy; or, with a problem noted, `options` itself."""
-        path, settings = self._sections.get(options.role, {}).get(type(options), ((), {}))
-        return self._validate(options, path, settings, options.fallback_settings(source) if source else {})
+        blocks = self._sections.get((options.role, type(options).__name__), [Block()])
+        # Where a list gives several processors of one kind, each takes the next.
+        block = blocks.pop(0) if len(blocks) > 1 else blocks[0]
+        own = options.by_field_name(block) | options.given()
+        borrowed = options.fallback_settings(source, own) if source else {}
+        if source and source._given is not None:
+            attempted = type(source)(**dict.fromkeys(type(source).model_fields))
+            borrowed = dict.fromkeys(options.fallback_settings(attempted, own), _Unknown())
+        return self._validate(options, block, borrowed)
 
-    def _validate(self, options: O, path: KeyPath, settings: Mapping[str, Any], borrowed: Mapping[str, Any]) -> O:
-        given = options.given()
-        configured = options.by_field_name(settings)
-        merged = {**borrowed, **configured, **given}
-        for name, value in given.items():
-            if name == "properties" and isinstance(value, Mapping) and isinstance(configured.get(name), Mapping):
-                merged[name] = {**configured[name], **value}
+    def _validate(self, options: O, block: Block, borrowed: Mapping[str, Any]) -> O:
+        model, written = type(options), options._given if isinstance(options._given, Block) else None
+        given = self._preparer.from_python(options) if written is None else self._preparer.from_file(model, written)
+        configured = self._preparer.from_file(model, block, given.values | given.problems)
+        merged = voltsp.with_registry(model, {**borrowed, **configured.values, **given.values})
+        if all(isinstance(layer.values.get("properties"), Mapping) for layer in (configured, given)):
+            merged["properties"] = {**configured.values["properties"], **given.values["properties"]}
+        layers = [(given, written), (configured, block)]
+        unready = configured.problems | given.problems
+        # What is wrong with these has been said already.
+        excused = {*unready, *(name for name, value in merged.items() if self._is_faulty(value))}
+        subject = f'{options.role} "{options.kind()}"'
+        for name, problem in unready.items():
+            place, spelled = _locate([name], layers)
+            self.problems.append(f'{place or options._place}: {subject}, option "{spelled or name}": {problem}')
         context: dict[str, Any] = {"resources": self._resources}
         try:
-            return options.validated(merged, context)
+            checked = options.validated({name: merged[name] for name in merged if name not in excused}, context)
+            return options if excused else checked
         except ValidationError as invalid:
-            spellings = {name: key for key in settings for name in options.by_field_name({key: None})}
+            said = set()
             for error in invalid.errors(include_url=False):
-                name, *inner = error["loc"] or ("",)
-                from_file = bool(path) and name not in given and (name in configured or not name)
-                place = self._document.place((*path, spellings.get(str(name), name), *inner)) if from_file else None
-                problem = _describe(options, error, context.get("owners", {}), camel=from_file)
-                self.problems.append(f"{place or options._place or 'the pipeline'}: {problem}")
+                # The parts of a union appear in a location too, in words that users never wrote.
+                path = [part for part in error["loc"] if "[" not in str(part) and part not in _PARTS_OF_UNIONS]
+                if (path[0] in excused if path else excused) or (path and tuple(path) in said):
+                    continue
+                said.add(tuple(path))
+                place, spelled = _locate(path, layers)
+                in_file = bool(spelled) or written is not None
+                problem = _describe(options, error, path, context.get("owners", {}), in_file)
+                whole = block.place if block.place is not NOWHERE and written is None and not path else None
+                self.problems.append(f"{place or whole or options._place or 'the pipeline'}: {problem}")
             return options
 
+    def _is_faulty(self, value: Any) -> bool:
+        return isinstance(value, _Unknown) or (isinstance(value, str) and value in self._faulty_resources)
 
-def _describe(options: Options, error: ErrorDetails, owners: Mapping[str, type[Options]], camel: bool) -> str:
+
+class _Unknown:
+    """Stands for what would be borrowed from a source that is itself faulty."""
+
+
+def _locate(path: Sequence[Any], layers: Sequence[tuple[Prepared, Block | None]]) -> tuple[Place | None, str | None]:
+    """Where an option stands in a file, and how its first part is spelled there."""
+    for prepared, block in layers if path else ():
+        if path[0] not in prepared.values and path[0] not in prepared.problems:
+            continue
+        if block is None:
+            break
+        key = prepared.keys[path[0]]
+        value, place = block[key], block.places[key]
+        for part in path[1:]:
+            keys = value if isinstance(value, Block) else range(len(value)) if isinstance(value, Items) else ()
+            for inner in [each for each in keys if _letters(each) == _letters(part)][:1]:
+                value, place = value[inner], value.places[inner]
+        return place, str(key)
+    return None, None
+
+
+def _letters(name: object) -> str:
+    return str(name).lower().replace("_", "").replace("-", "")
+
+
+def _describe(
+    options: Options, error: ErrorDetails, path: Sequence[Any], owners: Mapping[str, type[Options]], in_file: bool
+) -> str:
     subject = f'{options.role} "{options.kind()}"'
-    spell = to_camel if camel else str
-    # The parts of a union appear in a location too, in words that users never wrote.
-    names = [part for part in map(str, error["loc"]) if "[" not in part and part not in ("str", "int", "callable")]
+    spell = to_camel if in_file else str
+    names = list(map(str, path))
     if error["type"] == "extra_forbidden":
-        valid = map(spell, owners.get(names[-1], type(options)).model_fields)
-        return f'{subject} has no option "{".".join(names)}"{suggestion(names[-1], valid)}'
+        owner = owners.get(names[-1], type(options))
+        valid = [*map(spell, owner.model_fields), *(voltsp.translations(owner) if in_file else ())]
+        unknown = ".".join([*map(spell, names[:-1]), names[-1]])
+        return f'{subject} has no option "{unknown}"{suggestion(names[-1], valid)}'
+    option = ".".join(map(spell, names))
     if error["type"] == "missing":
-        in_file = ".".join([options.role, options.kind(), *map(to_camel, names)])
-        elsewhere = f", or {in_file} in the configuration" if options.role in ("source", "sink") else ""
-        return f'{subject} needs "{".".join(names)}"{elsewhere}'
+        in_configuration = ".".join([options.role, options.kind(), *map(to_camel, names)])
+        in_code = options.role in ("source", "sink") and not in_file
+        return f'{subject} needs "{option}"' + (f", or {in_configuration} in the configuration" if in_code else "")
     reason = error["msg"].removeprefix("Value error, ")
     reason = reason[0].lower() + reason[1:] if reason.startswith("Input") else reason
-    return f'{subject}, option "{".".join(map(spell, names))}": {reason}' if names else f"{subject}: {reason}"
+    return f'{subject}, option "{option}": {reason}' if names else f"{subject}: {reason}"

@@ -1,0 +1,154 @@
+"""Makes settings ready for a connector's model: placeholders, code, and VoltSP's spellings."""
+
+from __future__ import annotations
+
+import types
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+import polars as pl
+from pydantic import SecretStr
+
+from voltray.configuration import voltsp
+from voltray.configuration.documents import Block, Items, Place, each_item
+from voltray.configuration.placeholders import Placeholders, as_text
+from voltray.configuration.scripts import Scripts, is_code
+from voltray.core.context import log
+from voltray.core.options import Options
+
+
+@dataclass
+class Prepared:
+    """One layer of a connector's settings, by field name."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    keys: dict[str, Any] = field(default_factory=dict)
+    """How each was spelled."""
+    problems: dict[str, str] = field(default_factory=dict)
+    """For the options that could not be made ready."""
+
+
+def alternatives(annotation: Any) -> list[Any]:
+    """The types of a union, without their annotations."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        return alternatives(arguments[0])
+    if origin in (typing.Union, types.UnionType):
+        return [each for argument in arguments for each in alternatives(argument)]
+    return [annotation]
+
+
+def takes_code(annotation: Any) -> bool:
+    return any(each is pl.Expr or typing.get_origin(each) is Callable for each in alternatives(annotation))
+
+
+class Preparer:
+    def __init__(self, placeholders: Placeholders) -> None:
+        self._expand = placeholders.expand
+        self._scripts = Scripts(placeholders)
+
+    def from_python(self, options: Options) -> Prepared:
+        prepared = Prepared()
+        for name, value in options.given().items():
+            declared = type(options).model_fields.get(name)
+            # An option of any type holds the user's records, such as a collection's, and those stay as they are.
+            is_data = declared and declared.annotation is Any and not isinstance(value, str | dict)
+            try:
+                prepared.values[name] = value if is_data or options._given is None else self._python_value(value)
+            except ValueError as error:
+                prepared.problems[name] = str(error)
+        return prepared
+
+    def _python_value(self, value: Any) -> Any:
+        if isinstance(value, Options) and value._given is not None:
+            inner = (
+                self.from_file(type(value), value._given)
+                if isinstance(value._given, Block)
+                else self.from_python(value)
+            )
+            for name, problem in inner.problems.items():
+                raise ValueError(f"{name}: {problem}")
+            copy = value.model_copy()
+            copy._given = inner.values
+            return copy
+        if type(value) is dict:
+            return {key: self._python_value(item) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(self._python_value, value))
+        return self._expand(value) if isinstance(value, str) else value
+
+    def from_file(self, model: type[Options], block: Block, overridden: Mapping[str, Any] = {}) -> Prepared:
+        """`overridden` are the options that will win over these, and so need no reading."""
+        prepared = Prepared()
+        translations = voltsp.translations(model)
+        translated: dict[str, Any] = {}
+        for key, value in block.items():
+            place = block.places[key]
+            (name,) = model.by_field_name({str(key): None})
+            try:
+                if name in prepared.keys and block.places[prepared.keys[name]].file == place.file:
+                    raise ValueError(f'it is given twice; it is also "{prepared.keys[name]}"')
+                prepared.keys[name] = key
+                translation = translations.get(name)
+                if isinstance(translation, voltsp.NoEffect):
+                    log.warning('%s: "%s" has no effect: %s', place, key, translation.reason)
+                elif translation:
+                    settings = translation(self._expand(value))
+                    if next(iter(settings)) not in {**overridden, **model.by_field_name(block.without(key))}:
+                        translated |= settings
+                        prepared.keys |= dict.fromkeys(settings.keys() - prepared.keys.keys(), key)
+                elif name not in overridden or name == "properties":
+                    declared = model.model_fields.get(name)
+                    prepared.values[name] = self._file_value(value, declared.annotation if declared else Any, place)
+            except ValueError as error:
+                prepared.problems[name] = str(error)
+        prepared.values = translated | prepared.values
+        return prepared
+
+    def _file_value(self, value: Any, annotation: Any, place: Place) -> Any:
+        kinds = alternatives(annotation)
+        if isinstance(value, Options):
+            return self._python_value(value)
+        if takes_code(annotation) and (is_code(value) or (isinstance(value, str) and str not in kinds)):
+            return self._code(value, kinds, place)
+        if isinstance(value, Block):
+            return self._mapping(value, kinds)
+        if isinstance(value, Items):
+            return [self._file_value(item, _inner(kinds), here) for item, here in each_item(value, place)]
+        value = self._expand(value)
+        if isinstance(value, int | float) and _wants_text([*kinds, *alternatives(_inner(kinds))]):
+            return place.text or as_text(value)
+        return value
+
+    def _code(self, value: Any, kinds: list[Any], place: Place) -> Any:
+        if pl.Expr not in kinds:
+            return self._scripts.function(value, place)
+        return self._scripts.selector(value, place)
+
+    def _mapping(self, block: Block, kinds: list[Any]) -> dict[Any, Any]:
+        model = next((each for each in kinds if isinstance(each, type) and issubclass(each, Options)), None)
+        if model is None:
+            return {key: self._file_value(item, _inner(kinds), block.places[key]) for key, item in block.items()}
+        inner = self.from_file(model, block)
+        for name, problem in inner.problems.items():
+            raise ValueError(f"{inner.keys[name]}: {problem}")
+        return inner.values
+
+
+def _wants_text(kinds: list[Any]) -> bool:
+    """A password or a topic may be all digits."""
+    return any(each in kinds for each in (str, SecretStr, Path)) and not any(
+        each in kinds for each in (int, float, bool)
+    )
+
+
+def _inner(kinds: list[Any]) -> Any:
+    """The type of the items of a list, or of the values of a mapping."""
+    for kind in kinds:
+        origin = typing.get_origin(kind)
+        if isinstance(origin, type) and origin is not Callable and (arguments := typing.get_args(kind)):
+            return arguments[0] if origin is tuple else arguments[-1]
+    return Any
