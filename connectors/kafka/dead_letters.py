@@ -130,5 +130,6 @@ class Resender:
         self._producer.flush()
         if self._failures:
             raise VoltrayError(
-                f"{len(self._failures):,} letters could not be sent: {self._failures[0].str()}. None is marked as replayed"
+                f"{len(self._failures):,} letters could not be sent: {self._failures[0].str()}. "
+                "None is marked as replayed"
             )

@@ -69,7 +69,7 @@ def sampled_parent(headers: Iterable[tuple[str, Any]] | None) -> tuple[int, int]
     """The trace and span that a record's headers name, if that trace is being recorded."""
     for name, value in headers or ():
         if name == HEADER and isinstance(value, bytes | str):
-            found = _SAMPLED_PARENT.fullmatch(value.encode() if isinstance(value, str) else value)
+            found = _SAMPLED_PARENT.fullmatch(value.encode(errors="replace") if isinstance(value, str) else value)
             return (int(found[1], 16), int(found[2], 16)) if found else None
     return None
 

@@ -20,7 +20,7 @@ def _unknown(name: str, valid: list[str]) -> ConfigError:
 
 
 def exporter_name(signal: str) -> str | None:
-    """The entry point of the exporter for "traces" or "metrics". Unlike the SDK's default, none until one is asked for."""
+    """The entry point of the exporter for "traces" or "metrics". None until one is asked for."""
     signal = signal.upper()
     named = _variable("OTEL_EXPORTER_OTLP_ENDPOINT") or _variable(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT")
     chosen = _variable(f"OTEL_{signal}_EXPORTER") or ("otlp" if named else "none")

@@ -16,13 +16,14 @@ from voltray.core.plan import SOURCE
 from voltray.engine.status import Status
 from voltray.observability.monitor import Monitor
 from voltray.observability.stages import Stage
+from voltray.observability.words import is_date
 
 SCOPE = InstrumentationScope("voltray", version("voltray"))
 Sample = tuple[Instrument, dict[str, str], float | Histogram]
 
 _EVERY_STAGE = ("source", "processor", "emitter", "sink")
 _SENDERS = ("source", "emitter")
-# A measure, its metric, and the roles of the stages that show it from the start: an alert cannot see a rise from nothing.
+# A measure, its metric, and the roles that show it from the start: an alert cannot see a rise from nothing.
 _COUNTERS = {
     "records_in": ("records.in", "{record}", "Records that a stage took in.", _EVERY_STAGE),
     "records_out": ("records.out", "{record}", "Records that a stage passed on.", ("processor", "emitter")),
@@ -121,10 +122,10 @@ class Producer(export.MetricProducer):
             if lag is not None:
                 yield instrument, {}, lag
         for measure, stage in {key for meter in status.meters.values() for key in meter.gauges}:
-            if measure != "read_lag":
-                unit, description, combine = _GAUGES.get(measure, ("", "", sum))
-                instrument = Instrument("gauge", f"voltray.{measure}", description, unit)
-                yield instrument, self._labels(stage), combine(status.gauges(measure, stage))
+            unit, description, combine = _GAUGES.get(measure, ("", "", sum))
+            value = combine(status.gauges(measure, stage))
+            if measure != "read_lag" and (measure != "watermark" or is_date(value)):
+                yield Instrument("gauge", f"voltray.{measure}", description, unit), self._labels(stage), value
         verdict, outages = self._monitor.reading.verdict, status.conditions("outage")
         for name in dict.fromkeys([*self._monitor.stages, "commit"]):
             yield _OUTAGE, self._labels(name), int(name in outages)
@@ -161,7 +162,9 @@ def _users(status: Status) -> Iterator[Sample]:
                 parts[series].append(value)
     for (instrument, stage, labels), values in parts.items():
         total = Histogram.merged(values) if instrument.kind == "histogram" else sum(values)
-        yield instrument, {"stage": stage, **dict(labels)}, total
+        # A label may come from a record, and one that cannot be encoded would fail the whole scrape.
+        texts = {name: text.encode(errors="backslashreplace").decode() for name, text in labels}
+        yield instrument, {"stage": stage, **texts}, total
 
 
 def _point(labels: dict[str, str], times: tuple[int, int], value: float | Histogram) -> Any:

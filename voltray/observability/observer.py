@@ -31,7 +31,7 @@ class ObserveOptions(TypedDict, total=False):
     metrics_host: str | None
     """The address to serve them on; by default loopback."""
     stall_timeout: timedelta | str
-    """How long one batch may take, or waiting records lie still, before the pipeline counts as stalled; by default 30 s."""
+    """How long a batch may take, or waiting records lie still, before that counts as a stall; by default 30 s."""
     progress: bool
     """Show a live table on standard error, or log lines if that is no terminal, and a summary at the end."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import UTC, datetime
 from xml.etree.ElementTree import Element
 
 from voltray.observability.charts import chart
@@ -11,7 +10,7 @@ from voltray.observability.graph import draw
 from voltray.observability.markup import as_html, tag
 from voltray.observability.monitor import Reading
 from voltray.observability.stages import Stage
-from voltray.observability.words import UNKNOWN, amount, counted, duration
+from voltray.observability.words import UNKNOWN, amount, counted, date, duration
 
 
 def render(stages: Mapping[str, Stage], reading: Reading) -> str:
@@ -103,7 +102,7 @@ def _watermarks(reading: Reading) -> Element | None:
     rows = [
         [
             mark.stage,
-            _date(mark.time),
+            date(mark.time),
             mark.held_by or UNKNOWN,
             f"{mark.open_windows:,.0f}",
             f"{mark.late_records:,.0f}",
@@ -112,13 +111,6 @@ def _watermarks(reading: Reading) -> Element | None:
     ]
     headings = ["Stage", "Watermark", "What holds it", "#Open windows", "#Late records"]
     return _table("Watermarks", headings, rows) if rows else None
-
-
-def _date(seconds: float | None) -> str:
-    try:
-        return UNKNOWN if seconds is None else f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"
-    except (OverflowError, ValueError, OSError):  # As before the first record, and after the last.
-        return UNKNOWN
 
 
 def _errors(reading: Reading) -> Element:

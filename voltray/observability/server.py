@@ -22,7 +22,7 @@ from voltray.observability.monitor import Monitor
 
 _HEADERS = {
     "Cache-Control": "no-store",
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:",
+    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'",
     "X-Content-Type-Options": "nosniff",
 }
 _FILES = {"/page.css": "text/css", "/page.js": "text/javascript"}

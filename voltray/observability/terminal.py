@@ -181,4 +181,5 @@ def _summary(report: ExecutionReport) -> str:
         "restart": report.restarts,
     }
     rest = "".join(f"; {counted(number, noun)}" for noun, number in notable.items() if number)
-    return f"read {counted(report.records_read, 'record')} and wrote {report.records_written:,} in {duration(report.seconds)}{rest}"
+    read = counted(report.records_read, "record")
+    return f"read {read} and wrote {report.records_written:,} in {duration(report.seconds)}{rest}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from datetime import UTC, datetime
 
 UNKNOWN = "\N{EN DASH}"
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
@@ -32,6 +33,17 @@ def duration(seconds: float | None) -> str:
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)
     return f"{days} d {hours} h" if days else f"{hours} h {minutes} min" if hours else f"{minutes} min {rest} s"
+
+
+def is_date(seconds: float) -> bool:
+    """A watermark is none before the first record, or after the last."""
+    return abs(seconds) < 5e10
+
+
+def date(seconds: float | None) -> str:
+    if seconds is None or not is_date(seconds):
+        return UNKNOWN
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def counted(number: float, noun: str) -> str:
