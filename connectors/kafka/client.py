@@ -27,6 +27,10 @@ _REFUSALS = {
     KafkaError.CLUSTER_AUTHORIZATION_FAILED,
     KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED,
 }
+_TLS_TROUBLES = {
+    "certificate verify failed": "has a certificate that is not trusted, or is for another host name",
+    " alert ": "refused our TLS connection; it may want a certificate that it trusts, from key_store_file",
+}
 # The client's own lines repeat what its errors tell us, many times a second.
 _client_log = logging.getLogger("voltray.kafka")
 _client_log.addFilter(lambda record: _client_log.isEnabledFor(logging.DEBUG))
@@ -37,8 +41,8 @@ class KafkaConnection(Options):
     """Client settings that the guarantees rest on, each with what to do instead."""
 
     bootstrap_servers: Names = Field(default=REQUIRED, min_length=1, description="Brokers, each as host:port.")
-    ssl: OptionalSsl = Field(default=None, description="TLS; with a key store, mutual TLS.")
-    auth: OptionalLogin = Field(default=None, description="The user and password for SASL.")
+    ssl: OptionalSsl = Field(default=None, repr=False, description="TLS; with a key store, mutual TLS.")
+    auth: OptionalLogin = Field(default=None, repr=False, description="The user and password for SASL.")
     sasl_mechanism: Annotated[Literal["plain", "scram-sha-256", "scram-sha-512"], AnyCase] = Field(
         default="plain", description="How auth is sent. Without ssl, plain shows the password to the network."
     )
@@ -129,6 +133,9 @@ class Client:
         )
         cause = (self._trouble if vague else None) or error
         self._trouble, self._all_down = None, False
+        for sign, meaning in _TLS_TROUBLES.items():
+            if cause and sign in cause.str():
+                return AccessRefused(f"{self.where} {meaning}: {cause.str()}")
         if cause and cause.code() in _REFUSALS:
             return AccessRefused(f"{self.where} refused us: {cause.str()}")
         return Outage(f"{self.where} is not available: {cause.str() if cause else 'no answer'}")

@@ -6,6 +6,7 @@ import base64
 import secrets
 import ssl
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
@@ -30,6 +31,14 @@ _HOST_MISMATCHES = (62, 64)  # OpenSSL's codes for a name and for an IP address.
 
 def reveal(secret: Secret | None) -> str | None:
     return secret.get_secret_value() if isinstance(secret, SecretStr) else secret
+
+
+def redacted(text: str, known: Iterable[str | None]) -> str:
+    """What a server said, without any of our secrets that it repeated."""
+    for secret in sorted(filter(None, known), key=len, reverse=True):
+        # Anything shorter is no secret, and would riddle the text.
+        text = text.replace(secret, "***") if len(secret) > 3 else text
+    return text
 
 
 class Pem(NamedTuple):
@@ -144,6 +153,10 @@ class Auth(Options):
             return f"{key_scheme} {reveal(self.api_key)}"
         return basic_authorization(str(self.username), reveal(self.password) or "")
 
+    def secrets(self) -> list[str]:
+        """Each form in which a server sees the secret, for `redacted`."""
+        return [self.authorization().partition(" ")[2], reveal(self.password) or ""]
+
 
 def basic_authorization(username: str, password: str) -> str:
     return "Basic " + base64.b64encode(f"{username}:{password}".encode()).decode()
@@ -159,7 +172,7 @@ def _needs_user(auth: Auth | None) -> Auth | None:
     return auth
 
 
-def _web_url(url: str) -> str:
+def web_url(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError('write a URL like "https://example.com/path"')
@@ -174,7 +187,7 @@ OptionalSsl = Annotated[Ssl | None, BeforeValidator(_switch, json_schema_input_t
 OptionalLogin = Annotated[Auth | None, AfterValidator(_needs_user)]
 """The type of an `auth` option, where the server knows no API keys."""
 
-WebUrl = Annotated[str, AfterValidator(_web_url)]
+WebUrl = Annotated[str, AfterValidator(web_url)]
 
 
 class OAuth(Options):

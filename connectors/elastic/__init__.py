@@ -1,0 +1,1 @@
+"""Elasticsearch 7 and 8, through its bulk API."""

@@ -1,0 +1,1 @@
+"""HTTP: a source that takes POST requests, and a sink that makes them."""
