@@ -1,4 +1,4 @@
-"""Lets a command on the driver's machine see and rescale the same user's running jobs, through a socket file for each."""
+"""Lets a command on the driver's machine see and rescale the same user's jobs, through a socket file each."""
 
 from __future__ import annotations
 

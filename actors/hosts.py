@@ -75,6 +75,9 @@ class RayHosts:
         return max(1, int(ray.cluster_resources().get("CPU", 1)))  # type: ignore[no-untyped-call]
 
     def launch(self, attempt: Attempt, assignments: Sequence[Assignment]) -> None:
+        for name, emitter in attempt.plan.emitters.items():
+            if (reason := emitter.tied_to_machine()) and (machines := len(self._fleet.machines())) > 1:
+                raise ConfigError(f"{name} cannot run on a cluster of {machines} machines: {reason}")
         packed = ray.put(pack(attempt))
         assigned = dict(zip(attempt.addresses(SOURCE), assignments, strict=True))
         pools = pools_in(attempt.plan)
@@ -168,7 +171,8 @@ class RayHosts:
 
     def reason_to_move(self) -> str | None:
         """Why the pipeline should drain and be launched again, if the cluster has changed under it."""
-        if runtime.embedded():
+        emitters = self._attempt.plan.emitters.values() if self._attempt else ()
+        if runtime.embedded() or any(emitter.tied_to_machine() for emitter in emitters):
             return None
         with self._fleet.lock:
             machines = [machine for machine in self._fleet.machines() if not machine.suspect]

@@ -1,6 +1,6 @@
 """A stage that runs in actors of its own.
 
-The node before it calls out and waits, so order, credit, acknowledgements and each record's origin never leave that node.
+The node before it calls out and waits, so order, credit, acknowledgements and records' origins stay with that node.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ class PoolProcessor(Processor):
         return self.processor.label()
 
     def check(self, context: Context) -> None:
-        self.processor.check(context)
+        self.processor.check(replace(context, gpus=self.gpus))
 
     def open(self, context: Context) -> Stage:
         if replicas := replicas_of.get((context.run_id, context.stage)):

@@ -14,7 +14,8 @@ def _line(job_id: str, job: JobState) -> str:
     limits = (
         f"{job.most}" if job.least == job.most else f"{job.least} to {min(job.most, max(job.partitions, job.least))}"
     )
-    return f"{job_id}  {job.name}  {job.state}  {job.sources} source actors for {job.partitions} partitions  parallelism {limits}"
+    actors = f"{job.sources} source actors for {job.partitions} partitions"
+    return f"{job_id}  {job.name}  {job.state}  {actors}  parallelism {limits}"
 
 
 def jobs() -> None:
