@@ -59,6 +59,8 @@ class SinkSubject:
     prepare: Callable[[Row], Any] | None = None
     """Turns a dict into the record that the sink takes."""
     ordered: bool = True
+    patience: float = 60
+    """How many seconds a written record may take to show in `received`."""
 
 
 def _check_options(options: Options) -> None:
@@ -207,7 +209,10 @@ def _write(subject: SinkSubject, records: Sequence[Row] | pl.DataFrame) -> None:
 
 
 def _assert_received(subject: SinkSubject, records: list[Row], repeats: bool = False) -> None:
-    eventually(lambda: len({row["n"] for row in subject.received()}) >= len(records))
+    try:
+        eventually(lambda: len({row["n"] for row in subject.received()}) >= len(records), subject.patience)
+    except TimeoutError:
+        raise AssertionError("records that were acknowledged did not arrive") from None
     _assert_all(subject.received(), records, subject.ordered, repeats)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import polars as pl
@@ -27,6 +27,15 @@ Encode = Callable[[Batch], list[bytes] | pl.Series]
 
 class Format(Options):
     role = "format"
+
+    fits_lines: ClassVar[bool] = True
+    """False if a line break cannot mark the end of its messages, because they may hold any bytes."""
+    extension: ClassVar[str] = ".txt"
+    """How the name of a file in this format ends."""
+
+    def in_topic(self, topic: str | None, part: Literal["key", "value"], registry_url: str | None) -> Format:
+        """This format, with defaults from the Kafka connector that uses it. `topic` is `None` on a source."""
+        return self
 
     def takes_schema(self) -> bool:
         return False
@@ -104,10 +113,18 @@ class _MessageDecoder(Decoder):
             rows = np.array(tombstones)
             result.diverted.append((TOMBSTONES, Batch(chunk.envelopes(rows, [None] * len(rows)), chunk, rows)))
             batch = batch.without(tombstones)
-        data, rejections = self._decode(batch.rows())
-        index = batch.without([rejection.row for rejection in rejections]).index
-        result.add(Result([Batch(data, chunk, index)], [(batch, rejections)]))
+        result.add(decoded(batch, self._decode))
         return result
+
+
+def decoded(batch: Batch, decode: Decode) -> Result:
+    """The records of a batch of messages, each of which still knows its place in the chunk."""
+    result = Result()
+    if len(batch):
+        data, rejections = decode(batch.rows())
+        index = batch.without([rejection.row for rejection in rejections]).index
+        result.add(Result([Batch(data, batch.chunk, index)], [(batch, rejections)]))
+    return result
 
 
 def _decode_in_place(batch: Batch, part: str, decode: Decode, result: Result) -> Batch:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import decimal
+import gc
+import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from functools import cache
@@ -13,12 +17,14 @@ import polars as pl
 
 from voltray.core.batch import Batch, Data, Decoded, Rejection
 from voltray.core.chunk import Indices, pick
-from voltray.core.columns import to_rows
+from voltray.core.columns import DEEPEST_NESTING, to_rows
 from voltray.core.context import Context
 from voltray.core.errors import ConfigError
 from voltray.core.formats.contract import Decode, Encode, Format
 from voltray.core.isolate import each, isolate
 
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_TICKS_PER_SECOND = {"ms": 10**3, "us": 10**6, "ns": 10**9}
 _FLOAT32_MAX = 3.4028234663852886e38
 _PYTHON_TYPES: dict[Any, Any] = {
     pl.Boolean: bool,
@@ -48,21 +54,57 @@ _PYTHON_TYPES: dict[Any, Any] = {
 class JsonFormat(Format):
     """One JSON value in each message.
 
-    With a schema, extra fields are ignored, missing ones are null, and a wrong type is a bad record. On output, NaN
-    and infinity become null, times are ISO-8601, decimals are texts, and bytes are base64.
+    With a schema, extra fields are ignored, missing ones are null, and a wrong type is a bad record. Without one, so
+    is a value nested more than 64 deep. On output, NaN and infinity become null,
+    times are ISO-8601, decimals are texts, and bytes are base64.
     """
+
+    extension = ".jsonl"
 
     def takes_schema(self) -> bool:
         return True
 
     def decoder(self, schema: pl.Schema | None, context: Context) -> Decode:
         if schema is None:
-            decode = msgspec.json.Decoder().decode
-            return lambda messages: each(decode, messages)
-        return _SchemaDecoder(schema)
+            return decode_json
+        return SchemaDecoder(schema)
 
     def encoder(self, context: Context) -> Encode:
         return encode_json
+
+
+_decode_value = msgspec.json.Decoder().decode
+_TOO_DEEP = f"the JSON is nested more than {DEEPEST_NESTING} deep"
+
+
+def decode_json_value(message: bytes) -> Any:
+    try:
+        value = _decode_value(message)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    if not is_shallow([value]):
+        raise ValueError(_TOO_DEEP)
+    return value
+
+
+def is_shallow(level: list[Any]) -> bool:
+    """Whether these values, made of dicts and lists, are within the limit on nesting."""
+    for _ in range(DEEPEST_NESTING):
+        # The collector lists what containers hold far faster than a loop could.
+        if not (level := gc.get_referents(*level)):
+            return True
+    return not {dict, list} & set(map(type, level))
+
+
+def decode_json(messages: list[bytes]) -> tuple[list[Any], list[Rejection]]:
+    """Deeper values than the limit would decode here, and then fail to cross to another actor."""
+    if max(map(len, messages), default=0) <= 2 * DEEPEST_NESTING:
+        return each(_decode_value, messages)
+    try:
+        values = list(map(_decode_value, messages))
+    except (ValueError, RecursionError):
+        return each(decode_json_value, messages)
+    return (values, []) if is_shallow(values) else each(decode_json_value, messages)
 
 
 def _is_plain(dtype: Any) -> bool:
@@ -84,6 +126,8 @@ def _python_type(dtype: Any) -> Any:
 
 
 def _struct_type(schema: Any) -> type[msgspec.Struct]:
+    if odd := [name for name in schema if re.search(r'["\\\x00-\x1f]', name)]:
+        raise ConfigError(f"a schema cannot name the field {odd[0]!r}; read such fields without a schema")
     fields = [(f"f{number}", _python_type(dtype) | None, None) for number, dtype in enumerate(schema.values())]
     names = {f"f{number}": name for number, name in enumerate(schema)}
     return msgspec.defstruct("Row", fields, rename=names, gc=False)
@@ -105,6 +149,7 @@ def _row_maker(width: int) -> Callable[..., list[Any]]:
 
 
 def _for_polars(value: Any, dtype: Any) -> Any:
+    """Checks what msgspec could not: inside a struct, Polars turns a value that does not fit into null."""
     if value is None:
         return None
     if isinstance(dtype, pl.Struct):
@@ -113,12 +158,25 @@ def _for_polars(value: Any, dtype: Any) -> Any:
     if isinstance(dtype, pl.List | pl.Array):
         inner = dtype.inner
         return value if _is_plain(inner) or inner == pl.Float32 else [_for_polars(item, inner) for item in value]
-    if isinstance(dtype, pl.Datetime):
+    if isinstance(dtype, pl.Decimal):
+        exactly = decimal.Context(dtype.precision, traps=[decimal.Inexact, decimal.InvalidOperation])
+        with suppress(ArithmeticError):
+            if value.is_finite():
+                return exactly.quantize(value, Decimal(1).scaleb(-dtype.scale))
+    elif isinstance(dtype, pl.Datetime):
         instant = value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)
-        return instant if dtype.time_zone else instant.replace(tzinfo=None)
-    if isinstance(dtype, pl.Decimal) and not (value.is_finite() and value.normalize().as_tuple()[2] >= -dtype.scale):
-        raise ValueError(f"{value} does not fit {dtype}")
-    return value
+        if _is_countable(instant - _EPOCH, dtype):
+            return instant if dtype.time_zone else instant.replace(tzinfo=None)
+    elif isinstance(dtype, pl.Duration):
+        if _is_countable(value, dtype):
+            return value
+    elif value in dtype.categories if isinstance(dtype, pl.Enum) else dtype != pl.UInt64 or value < 2**64:
+        return value
+    raise ValueError(f"{value} does not fit {dtype}")
+
+
+def _is_countable(span: timedelta, dtype: Any) -> bool:
+    return bool(abs(span.total_seconds()) * _TICKS_PER_SECOND[dtype.time_unit] < 2**63)
 
 
 class _Structs(Decoded):
@@ -150,12 +208,18 @@ class _Structs(Decoded):
         return pl.DataFrame(columns, height=len(self))
 
 
-class _SchemaDecoder:
-    """Decodes message by message: joined into lines, a blank or two-line message would shift its neighbours."""
+class SchemaDecoder:
+    """Decodes message by message: joined into lines, a blank or two-line message would shift its neighbours.
 
-    def __init__(self, schema: pl.Schema) -> None:
+    Another format gets the same rules for a schema by giving `parse`, which turns a message into a dict.
+    """
+
+    def __init__(self, schema: pl.Schema, parse: Callable[[bytes], Any] | None = None) -> None:
         self._schema = schema
-        self._decode = msgspec.json.Decoder(_struct_type(schema)).decode
+        row = _struct_type(schema)
+        self._decode: Callable[[bytes], Any] = msgspec.json.Decoder(row).decode
+        if parse:
+            self._decode = lambda message: msgspec.convert(parse(message), row)
         self._plain = all(map(_is_plain, schema.values()))
 
     def __call__(self, messages: list[bytes]) -> tuple[Data, list[Rejection]]:
@@ -181,15 +245,17 @@ encode_json_value: Callable[[Any], bytes] = msgspec.json.Encoder(enc_hook=_numpy
 
 
 def _encodes_alike(dtype: Any) -> bool:
-    """Whether Polars writes this type as msgspec does."""
+    """Whether Polars writes this type as msgspec does, but for the plus sign that it gives an exponent."""
     if isinstance(dtype, pl.List | pl.Array):
         return _encodes_alike(dtype.inner)
     if isinstance(dtype, pl.Struct):
         return all(_encodes_alike(field.dtype) for field in dtype.fields)
-    return bool(dtype.is_numeric() or dtype in (pl.Boolean, pl.String, pl.Date, pl.Null))
+    return bool(dtype.is_integer() or dtype in (pl.Float64, pl.Boolean, pl.String, pl.Date, pl.Null))
 
 
-def _iso_text(column: pl.Series, zone: str) -> pl.Series:
+def iso_text(column: pl.Series) -> pl.Series:
+    """Times in UTC or with no zone, as msgspec writes them."""
+    zone = "Z" if column.dtype.time_zone else ""  # type: ignore[attr-defined]
     # Formatting is slow, and times such as a window's bounds repeat.
     distinct = column.unique()
     texts = distinct.dt.to_string(f"%Y-%m-%dT%H:%M:%S%.6f{zone}").str.replace(".000000", "", literal=True)
@@ -202,7 +268,11 @@ def encode_json(batch: Batch) -> list[bytes] | pl.Series:
         for column in batch.frame():
             dtype = column.dtype
             if isinstance(dtype, pl.Datetime) and dtype.time_zone in (None, "UTC"):
-                column = _iso_text(column, "Z" if dtype.time_zone else "")
+                column = iso_text(column.alias("")).alias(column.name)
+            elif dtype == pl.Float32:
+                column = column.cast(pl.Float64)
+            elif dtype in (pl.Categorical, pl.Enum):
+                column = column.cast(pl.String)
             elif not _encodes_alike(dtype):
                 break
             columns.append(column)

@@ -23,8 +23,14 @@ _TYPES_BY_NAME: dict[str, Any] = {
         for dtype in (pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32, pl.UInt64)
     },
     **{str(dtype).lower(): dtype for dtype in (pl.Float32, pl.Float64, pl.String, pl.Boolean, pl.Binary, pl.Date)},
-    "int": pl.Int64, "float": pl.Float64, "str": pl.String, "bool": pl.Boolean, "bytes": pl.Binary,
-    "time": pl.Time, "datetime": _UTC_TIME, "decimal": pl.Decimal(38, 12),
+    "int": pl.Int64,
+    "float": pl.Float64,
+    "str": pl.String,
+    "bool": pl.Boolean,
+    "bytes": pl.Binary,
+    "time": pl.Time,
+    "datetime": _UTC_TIME,
+    "decimal": pl.Decimal(38, 12),
 }
 
 

@@ -1,0 +1,1 @@
+"""Files as sources and sinks, and the formats that belong to files."""
