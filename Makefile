@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
-.PHONY: demo test lint benchmark chromium
+.PHONY: demo test lint faults benchmark chromium
 
 demo: $(VENV)/.runs
 	$(BIN)/voltray run examples/demo.py
@@ -18,6 +18,9 @@ lint: $(VENV)/.develops
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+faults: $(VENV)/.develops
+	cd tests && $(abspath $(BIN))/python -m faults $(ARGS)
 
 benchmark: $(VENV)/.develops
 	$(BIN)/python -m benchmarks $(ARGS)

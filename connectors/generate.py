@@ -20,7 +20,7 @@ _LONGEST_CATCH_UP_SECONDS = 1
 
 
 class GenerateSource(Source):
-    """Call a function with 0, 1, 2 and so on. After a restart of an actor it is called again for unconfirmed numbers."""
+    """Call a function with 0, 1, 2 and so on. After an actor's restart, unconfirmed numbers come again."""
 
     generator: Callable[..., Any] = Field(
         default=REQUIRED,

@@ -78,5 +78,5 @@ def custom(
     merge: Callable[[S, S], S],
     result: Callable[[S], Any] = lambda state: state,
 ) -> Aggregate:
-    """An aggregate in Python. `add` and `merge` return the new state, which must pickle; neither may depend on order."""
+    """An aggregate in Python. `add` and `merge` return a state that pickles, and must not depend on order."""
     return aggregates.Custom("custom", (of,), create, add, merge, result)

@@ -7,10 +7,14 @@ from voltray.core import registry
 
 if TYPE_CHECKING:
     from voltray.connectors.collection import CollectionSource
+    from voltray.connectors.files.source import FileSource
     from voltray.connectors.generate import GenerateSource
     from voltray.connectors.kafka.source import KafkaSource
+    from voltray.connectors.stdin import StdinSource
 
     collection = CollectionSource
+    file = FileSource
+    stdin = StdinSource
     generate = GenerateSource
     kafka = KafkaSource
 

@@ -30,6 +30,9 @@ _GROUP_SETTINGS = {
     "partition.assignment.strategy": "cooperative-sticky",
     "session.timeout.ms": _SESSION_SECONDS * 1000,
     "heartbeat.interval.ms": 1000,
+    # We poll on a thread of our own. This also bounds the wait for a lost reply to a request to join.
+    "max.poll.interval.ms": (_SECONDS_TO_DRAIN + _SESSION_SECONDS) * 1000,
+    "socket.timeout.ms": _SESSION_SECONDS * 1000,
     # This is how soon an added partition is found.
     "topic.metadata.refresh.interval.ms": 5000,
 }
@@ -171,9 +174,10 @@ class GroupMember(Backfill):
             raise self._client.outage() from None
 
     def _on_failure(self, error: KafkaError) -> None:
-        if error.code() == KafkaError.FENCED_INSTANCE_ID or (error.fatal() and "fenced" in error.str()):
+        fatal = error.code() in (KafkaError._FATAL, KafkaError.INCONSISTENT_GROUP_PROTOCOL)
+        if error.code() == KafkaError.FENCED_INSTANCE_ID or (fatal and "fenced" in error.str()):
             self._error = Superseded(f'a newer copy of this job has taken over the group "{self._group}"')
-        elif error.fatal() or error.code() == KafkaError.INCONSISTENT_GROUP_PROTOCOL:
+        elif fatal:
             self._error = VoltrayError(f'cannot be a member of the group "{self._group}": {error.str()}')
         else:
             try:
@@ -262,7 +266,7 @@ class GroupMember(Backfill):
         if bookmark.position < low:
             problem = f"offsets {bookmark.position} to {low - 1} of {name} were deleted before they were read"
         else:
-            problem = f"{name} ends at offset {high}, so offsets {high} to {bookmark.position - 1} are gone: was it recreated?"
+            problem = f"{name} ends at offset {high}, so offsets {high} to {bookmark.position - 1} are gone"
         if self._placement.on_missing_offsets == "stop":
             raise VoltrayError(f'{problem}\nTo go on from offset {low}, set on_missing_offsets="earliest".')
         log.warning("%s; going on from offset %d", problem, low)
@@ -289,13 +293,17 @@ def _wait_for_empty_group(client: Client, group: str) -> None:
     """A dead member leaves when its session ends; one that stays longer is alive."""
     admin = client.make(AdminClient, {})
     deadline = time.monotonic() + _SESSION_SECONDS * 1.5
-    try:
-        while admin.describe_consumer_groups([group], request_timeout=REQUEST_SECONDS)[group].result().members:
-            if time.monotonic() > deadline:
-                raise VoltrayError(
-                    f'another job is reading as the group "{group}", and a bounded run does not displace it'
-                )
-            time.sleep(0.25)
-    except KafkaException as error:
-        if error.args[0].code() != KafkaError.GROUP_ID_NOT_FOUND:
-            raise client.outage(error.args[0]) from None
+    while True:
+        try:
+            if not admin.describe_consumer_groups([group], request_timeout=REQUEST_SECONDS)[group].result().members:
+                return
+            trouble = VoltrayError(
+                f'another job is reading as the group "{group}", and a bounded run does not displace it'
+            )
+        except KafkaException as error:
+            if error.args[0].code() == KafkaError.GROUP_ID_NOT_FOUND:
+                return
+            trouble = client.outage(error.args[0])  # A new cluster has no group coordinator at first.
+        if time.monotonic() > deadline:
+            raise trouble
+        time.sleep(0.25)

@@ -23,6 +23,8 @@ _SETTINGS = {
     # By default a full queue stops fetching for a whole second.
     "fetch.queue.backoff.ms": 2,
     "fetch.wait.max.ms": 100,
+    # This is how soon a connection that has gone silent is replaced.
+    "socket.timeout.ms": 10_000,
     "enable.partition.eof": True,
     "enable.auto.offset.store": False,
 }
@@ -140,7 +142,7 @@ class KafkaReader(Reader):
                 f"{name} no longer has offset {self._positions[name]}: its records were deleted before they were read. "
                 'To go on without them, set on_missing_offsets="earliest"'
             )
-        if error.fatal() or error.code() in (KafkaError._BAD_COMPRESSION, KafkaError._NOT_IMPLEMENTED):
+        if error.code() in (KafkaError._FATAL, KafkaError._BAD_COMPRESSION, KafkaError._NOT_IMPLEMENTED):
             raise VoltrayError(f"cannot read from {self._client.where}: {error.str()}")
         self._context.note_outage(self._client.outage(error))
         return []

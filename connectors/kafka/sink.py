@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 import numpy as np
 import polars as pl
 from confluent_kafka import KafkaException, Producer
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, model_validator
 
 from voltray.connectors.kafka.client import REQUEST_SECONDS, Client, KafkaConnection
 from voltray.connectors.kafka.source import KafkaSource
@@ -19,7 +19,7 @@ from voltray.core.context import Context
 from voltray.core.destinations import Sink, Writer
 from voltray.core.errors import ConfigError
 from voltray.core.expressions import Selection, Selector, select_values
-from voltray.core.formats.contract import FormatChoice
+from voltray.core.formats.contract import FormatChoice, chosen
 from voltray.core.formats.plain import as_list, encoder_for, to_bytes
 from voltray.core.options import REQUIRED, Options
 from voltray.core.records import DeadLetter, Record
@@ -63,6 +63,17 @@ class KafkaSink(KafkaConnection, Sink):
     transactional_id: str | None = Field(
         default=None, description="The prefix of transactional ids; by default the group."
     )
+    schema_registry_url: str | None = Field(
+        default=None, repr=False, description="For formats that use a registry; by default the source's."
+    )
+
+    @model_validator(mode="after")
+    def _formats_know_topic(self) -> Self:
+        if self.format:
+            self.format = chosen(self.format).in_topic(self.topic_name, "value", self.schema_registry_url)
+        if self.key_format:
+            self.key_format = chosen(self.key_format).in_topic(self.topic_name, "key", self.schema_registry_url)
+        return self
 
     @classmethod
     def fallback_settings(cls, source: Options, own: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,6 +81,7 @@ class KafkaSink(KafkaConnection, Sink):
             return {}
         # Credentials go only where the servers do.
         borrowed = {} if "bootstrap_servers" in own else source.connection()
+        borrowed["schema_registry_url"] = source.given().get("schema_registry_url")
         return borrowed | {"transactional_id": source.given().get("group_id")}
 
     def deletes(self) -> bool:

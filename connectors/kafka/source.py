@@ -14,7 +14,7 @@ from voltray.connectors.kafka.ends import LogEnds
 from voltray.connectors.kafka.group import Backfill, GroupMember, Placement
 from voltray.connectors.kafka.reader import KafkaReader
 from voltray.core.context import Context
-from voltray.core.formats.contract import MessageSource
+from voltray.core.formats.contract import MessageSource, chosen
 from voltray.core.options import REQUIRED
 from voltray.core.sources import Assignment, Coordinator, Reader, Traits
 from voltray.core.values import AnyCase, Names
@@ -45,6 +45,7 @@ class KafkaSource(KafkaConnection, MessageSource):
     on_missing_offsets: Annotated[Literal["stop", "earliest"], AnyCase] = Field(
         default="stop", description="What to do when the records at the committed offset are gone."
     )
+    schema_registry_url: str | None = Field(default=None, repr=False, description="For formats that use a registry.")
     max_poll_records: int | None = Field(default=None, gt=0, description="The most records in one batch.")
 
     @model_validator(mode="after")
@@ -53,6 +54,10 @@ class KafkaSource(KafkaConnection, MessageSource):
             raise ValueError("give a group_id, under which to commit; or bounded=True, to read once and commit nothing")
         if isinstance(self.starting_offset, datetime) and self.starting_offset.tzinfo is None:
             raise ValueError("a starting_offset that is a time needs a time zone")
+        if self.format:
+            self.format = chosen(self.format).in_topic(None, "value", self.schema_registry_url)
+        if self.key_format:
+            self.key_format = chosen(self.key_format).in_topic(None, "key", self.schema_registry_url)
         return self
 
     def traits(self) -> Traits:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -13,7 +12,7 @@ import msgspec
 import polars as pl
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
-from voltray.connectors.kafka.client import REQUEST_SECONDS, Client
+from voltray.connectors.kafka.client import Client
 from voltray.connectors.kafka.group import TransactionOffsets, as_offsets
 from voltray.core.batch import Batch, Rejection
 from voltray.core.context import Context
@@ -24,6 +23,10 @@ _SETTINGS = {
     # Keys then land in the same partitions as with Java's client.
     "partitioner": "murmur2_random",
     "message.timeout.ms": 30_000,
+    # Every write ends in a flush, so lingering adds no delay: it only keeps a write from leaving in small requests.
+    "linger.ms": 100,
+    # This is how soon a connection that has gone silent is replaced.
+    "socket.timeout.ms": 10_000,
     # Credit bounds what is queued.
     "queue.buffering.max.messages": 0,
     "queue.buffering.max.kbytes": 2**31 - 1,
@@ -36,6 +39,7 @@ _BAD_MESSAGE = {
     KafkaError.INVALID_TIMESTAMP,
 }
 _SECONDS_BEFORE_COMPLAINT = 3
+_TRANSACTION_CALL_SECONDS = 5
 _unpack_headers = msgspec.msgpack.Decoder(list[tuple[str, bytes | None]]).decode
 
 
@@ -130,9 +134,9 @@ class TransactionalWriter(KafkaWriter):
             for batch in batches:
                 self._produce(batch.frame())
             offsets = as_offsets(bookmarks.bookmarks)
-            self._persist(partial(producer.send_offsets_to_transaction, offsets, bookmarks.group_metadata))
+            producer.send_offsets_to_transaction(offsets, bookmarks.group_metadata, _TRANSACTION_CALL_SECONDS)
             self._flush()
-            self._persist(producer.commit_transaction)
+            producer.commit_transaction(_TRANSACTION_CALL_SECONDS)
         except KafkaException as failure:
             for error, _ in self._failures:
                 if error.code() in _BAD_MESSAGE:
@@ -140,24 +144,15 @@ class TransactionalWriter(KafkaWriter):
                         f'Kafka refused a message for "{self._topic}": {error.str()}. If the topic has a size limit, '
                         "give it to the sink as the property message.max.bytes, so that larger records are bad records"
                     ) from None
-            # The next attempt fences this producer, which aborts the transaction.
+            # Repeating a call that timed out can block for ever. The next attempt fences this producer instead,
+            # which settles the transaction one way or the other, and reads what was committed.
             raise Rewind(f"a transaction of {self._context.stage} failed: {failure.args[0].str()}") from None
         self._context.note_success()
-
-    def _persist(self, call: Callable[[float], None]) -> None:
-        while True:
-            try:
-                return call(REQUEST_SECONDS)
-            except KafkaException as failure:
-                if not failure.args[0].retriable():
-                    raise
-                self._context.note_outage(self._client.outage(failure.args[0]))
-                self._context.clock.sleep(0)
 
 
 def _init_transactions(client: Client, producer: Producer) -> None:
     try:
-        producer.init_transactions(2 * REQUEST_SECONDS)
+        producer.init_transactions(_TRANSACTION_CALL_SECONDS)
     except KafkaException as failure:
         raise client.outage(failure.args[0]) from None
 

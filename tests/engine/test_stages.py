@@ -134,3 +134,15 @@ def test_generate_keeps_its_rate():
     simulation = Simulation(Pipeline().consume_from_source(sources.generate(str, tps=5)).terminate_with_sink(kept))
     simulation.advance("9.9s")
     assert kept.records == [str(number) for number in range(50)]
+
+
+def test_frames_of_every_type_cross_between_nodes_unchanged():
+    frame = pl.DataFrame(
+        {
+            "wide": pl.Series([2**100, None], dtype=pl.Int128),
+            "nothing": [None, None],
+            "choice": pl.Series(["x", "y"], dtype=pl.Enum(["x", "y"])),
+            "nested": [{"a": [1]}, None],
+        }
+    )
+    assert through(frame, lambda s: s) == frame.to_dicts()

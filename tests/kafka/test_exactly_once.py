@@ -52,7 +52,7 @@ def test_an_abort_a_timeout_and_a_zombie_leave_each_record_once(kafka, group):
         each_once = Counter(json.dumps(each, separators=(",", ":")).encode() for each in sent)
         assert found == each_once + Counter({b'{"n":2}': windows_closed})
 
-    with counting(kafka, group, topic, out).start(actor_timeout="3s") as job:
+    with counting(kafka, group, topic, out).start(actor_timeout="6s") as job:
         zombie = psutil.Process(actor_pid(job, "kafka"))
         eventually(lambda: job.status().meters.get(("kafka", 0)) and kafka.committed(group, topic))
         # Taking over its id makes the sink's first transaction abort.
@@ -61,13 +61,18 @@ def test_an_abort_a_timeout_and_a_zombie_leave_each_record_once(kafka, group):
         send(0)
         send(1)
         wait_for_all()
-        assert job.status().report().restarts >= 1
+        assert (restarts := job.status().report().restarts) >= 1
 
         # With the broker frozen, the commit of a transaction times out.
+        sink = psutil.Process(actor_pid(job, "kafka"))
+        read = job.status().report().records_read
+        sink.suspend()
         send(2)
+        eventually(lambda: job.status().report().records_read >= read + 2)
         kafka.process.send_signal(signal.SIGSTOP)
         try:
-            threading.Event().wait(6)
+            sink.resume()
+            eventually(lambda: job.status().report().restarts > restarts)
         finally:
             kafka.process.send_signal(signal.SIGCONT)
         wait_for_all()
@@ -136,6 +141,7 @@ def test_a_windowed_job_survives_twenty_kills_with_no_gap_and_no_duplicate(kafka
         producer, values, second = Producer({"bootstrap.servers": kafka.address}), random.Random(1), 1
         while not enough.wait(0.02):
             second += 1
+            producer.poll(0)
             for number in range(30):
                 events.append(
                     {

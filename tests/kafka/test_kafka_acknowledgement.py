@@ -111,7 +111,8 @@ import time
 from voltray import sinks, sources
 
 def define(pipeline):
-    source = sources.kafka({topic!r}, bootstrap_servers={kafka.address!r}, group_id={group!r}, properties={QUICK_SESSION})
+    options = dict(bootstrap_servers={kafka.address!r}, group_id={group!r}, properties={QUICK_SESSION})
+    source = sources.kafka({topic!r}, **options)
     stream = pipeline.consume_from_source(source).process_with(lambda record: time.sleep(0.002) or record)
     stream.terminate_with_sink(sinks.kafka({out!r}))
 """)

@@ -20,8 +20,8 @@ from voltray.core.sources import Source
 from voltray.engine.status import ExecutionReport
 from voltray.job import Job, RunOptions
 
-loading = ContextVar("loading", default=False)
-"""Set while a command imports the user's file, which may be a script that ends by running its pipeline."""
+loading: ContextVar[Configuration | None] = ContextVar("loading", default=None)
+"""The command's settings, while it imports the user's file, which may be a script that ends by running its pipeline."""
 
 
 class StartedWhileLoading(BaseException):
@@ -35,6 +35,8 @@ class Pipeline:
         self, name: str = "pipeline", config: Configuration | str | Path | Mapping[str, Any] | None = None
     ) -> None:
         self.config = config if isinstance(config, Configuration) else Configuration(config)
+        if loading.get() is not self.config:
+            self.config.update(loading.get())
         self.graph = Graph(name)
 
     def with_name(self, name: str) -> Self:

@@ -114,10 +114,10 @@ class _Planner:
             try:
                 plan.emitters[name] = unplaced[name].placed(upstream)
             except ConfigError as error:
-                self._problems += (f"{name}: {problem}" for problem in error.args)
+                self._problems += (f"{unplaced[name]._place}: {name}: {problem}" for problem in error.args)
                 plan.emitters[name] = unplaced[name]
             for sink in plan.emitters[name].diverts_to():
-                self._require_named_sink(name, sink)
+                self._require_named_sink(f"{unplaced[name]._place}: {name}", sink)
 
     def _check_transactions(self) -> None:
         plan = self._plan
@@ -126,7 +126,7 @@ class _Planner:
             self._problems.append(f"only one sink can be exactly-once, not both {sinks[0]} and {sinks[1]}")
         for name in sinks:
             if problem := plan.sinks[name].refuses_source(plan.source):
-                self._problems.append(f"{name}: {problem}")
+                self._problems.append(f"{plan.sinks[name]._place}: {name}: {problem}")
             for stage in set(plan.senders(name)) - {SOURCE, *plan.replay_rules()}:
                 self._problems.append(
                     f"{name} cannot be exactly-once after {stage}, whose output a replay may not repeat. "

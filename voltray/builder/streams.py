@@ -156,7 +156,9 @@ class Stream(Generic[T]):
         return Emitting(self._pipeline, self._followers[-1])
 
 
-def _test(condition: Condition[Any], use: Literal["filter", "split"]) -> Processor:
+def _test(condition: Condition[Any] | Processor, use: Literal["filter", "split"]) -> Processor:
+    if isinstance(condition, Processor):  # A script from YAML, which knows its use.
+        return condition
     if isinstance(condition, pl.Expr):
         return ExpressionProcessor([condition], use=use)
     return FunctionProcessor(condition, use=use)

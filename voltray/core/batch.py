@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -173,9 +174,25 @@ class Batch:
         return [original if envelope is None else getattr(envelope, part) for envelope, original in pairs]
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # A frame's own pickling waits for Polars' threads while it holds the GIL, which one of them may need.
+        if type(value) is pl.DataFrame and value.width:
+            if pl.Object in value.dtypes:
+                raise TypeError("a column of Python objects cannot be pickled")
+            return _read_frame, (value.write_ipc_stream(None, compat_level=pl.CompatLevel.newest()).getvalue(),)
+        return super().reducer_override(value)
+
+
+def _read_frame(stream: bytes) -> pl.DataFrame:
+    return pl.read_ipc_stream(stream)
+
+
 def dumps(value: Any) -> bytes:
     """Pickle by value, since records may be of classes that the user's script defines."""
-    return bytes(cloudpickle.dumps(value, protocol=5))
+    buffer = io.BytesIO()
+    _Pickler(buffer, protocol=5).dump(value)
+    return buffer.getvalue()
 
 
 def joinable(first: Batch, second: Batch) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from functools import cache
-from itertools import chain
+from itertools import accumulate, chain
 from operator import itemgetter
 from types import NoneType
 from typing import Any
@@ -113,9 +113,11 @@ def _datetimes(name: str, values: list[Any]) -> pl.Series:
 
 def _lists(name: str, values: list[Any], depth: int) -> pl.Series:
     items = to_series(name, list(chain.from_iterable(filter(None, values))), depth + 1)
-    lengths = pl.Series("length", [len(value or ()) for value in values], dtype=pl.Int64)
-    starts = lengths.cum_sum() - lengths
-    return _with_nulls(pl.select(pl.lit(items).implode().list.slice(starts, lengths)).to_series().alias(name), values)
+    # Slicing one imploded list in Polars would multiply decimals by their scale.
+    import pyarrow as pa
+
+    offsets = [0, *accumulate(len(value or ()) for value in values)]
+    return _with_nulls(pl.Series(name, pa.LargeListArray.from_arrays(offsets, items.to_arrow())), values)
 
 
 def _with_nulls(series: pl.Series, values: list[Any]) -> pl.Series:

@@ -13,6 +13,7 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient
 from confluent_kafka.cimpl import NewTopic
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from voltray.core.errors import VoltrayError
 from voltray.core.formats.plain import to_bytes
@@ -98,6 +99,8 @@ class KafkaTopics:
         finally:
             consumer.close()
 
+    # A new broker takes a moment to become a group's coordinator.
+    @retry(retry=retry_if_exception_type(KafkaException), wait=wait_fixed(0.2), stop=stop_after_delay(30), reraise=True)
     def committed(self, group: str, topic: str) -> dict[int, int]:
         """A group's committed offset for each partition that has one."""
         consumer = Consumer(self._settings() | {"group.id": group, "enable.auto.commit": False})

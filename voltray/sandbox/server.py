@@ -66,7 +66,7 @@ class Server(ABC):
                 **self.process_options(),
             )
         # Reading ends when we do, however that happens, so that no server is left behind.
-        script = 'read -r word || { kill -9 "$0"; rm -rf "$1"; }'
+        script = 'read -r word || { kill -9 "-$0"; rm -rf "$1"; }'
         arguments = ["sh", "-c", script, str(self.process.pid), str(self.folder)]
         self._guard = subprocess.Popen(arguments, stdin=subprocess.PIPE, start_new_session=True)
 

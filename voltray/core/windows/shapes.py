@@ -127,7 +127,7 @@ class SessionWindow(TimeWindow):
     gap: Length = Field(kw_only=False, description="The silence that ends a session.")
     maximum_duration: Length = Field(
         default="1d",
-        description="Sessions are cut, and marked `truncated`, at multiples of this. A restart replays from the last cut.",
+        description="Sessions are cut at multiples of this. A restart replays from the last cut.",
     )
 
     def lengths(self) -> tuple[int, int]:

@@ -73,5 +73,5 @@ def _complaint(value: object, unit: str | None, latest: int) -> str:
     if isinstance(value, int | float):
         for other, factor in _MICROSECONDS_PER.items():
             if other != (unit or "ms") and _SECONDS_OF_OUR_ERA[0] <= value * factor / 1e6 <= _SECONDS_OF_OUR_ERA[1]:
-                return f'the time {value} is read in {unit or "ms"} but looks like {other}; if so, give time_unit="{other}"'
+                return f'the time {value} does not look like {unit or "ms"}; did you mean time_unit="{other}"?'
     return f"the time {value} is not between the year 1000 and {as_text(latest)}, which is max_ahead of the clock"

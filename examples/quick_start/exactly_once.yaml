@@ -1,0 +1,11 @@
+className: kafka_sums
+source:
+  kafka:
+    bootstrapServers: localhost:9092
+    topicNames: events
+    groupId: my-group
+sink:
+  kafka:
+    topicName: output
+    exactlyOnce: true
+    transactionalId: my-pipeline-txn

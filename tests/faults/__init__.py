@@ -1,0 +1,1 @@
+"""Runs pipelines under load while breaking things, then checks every record against its guarantee."""
