@@ -1,4 +1,4 @@
-"""Runs a windowed and a plain branch under steady load, and shows whether memory, descriptors and Ray's store stay flat.
+"""Runs a windowed and a plain branch under steady load, to see if memory, descriptors and Ray's store stay flat.
 
 python -m benchmarks.soak --minutes 30
 """

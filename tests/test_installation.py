@@ -50,7 +50,7 @@ def test_kafka_to_voltdb_runs_from_an_installed_copy(origin, kafka, voltdb, tmp_
         package = f"git+{copy.as_uri()}"
     call(sys.executable, "-m", "venv", tmp_path / "environment", cwd=tmp_path)
     call(python, "-m", "pip", "install", "--no-deps", package, cwd=tmp_path)
-    # The dependencies are borrowed, which saves a minute. A path file's own path files, such as the checkout's, are not read.
+    # Borrowing the dependencies saves a minute. Their folder's path files, such as the checkout's, are not read.
     (packages,) = tmp_path.glob("environment/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     shutil.rmtree(copy)

@@ -102,10 +102,10 @@ class KafkaSink(KafkaConnection, Sink):
         fence(Client(self, context), [self._transactional_id(name) for name in partitions])
 
     @staticmethod
-    def _cluster(connection: KafkaConnection, context: Context) -> str | None:
+    def _cluster(connection: KafkaConnection, context: Context) -> str:
         client = Client(connection, context)
         try:
-            return client.make(Producer, {}).list_topics(timeout=REQUEST_SECONDS).cluster_id
+            return str(client.make(Producer, {}).list_topics(timeout=REQUEST_SECONDS).cluster_id)
         except KafkaException as error:
             raise client.outage(error.args[0]) from None
 

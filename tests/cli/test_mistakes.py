@@ -13,14 +13,16 @@ from voltray.testing import eventually
 HEAD = "import threading, time\nfrom voltray import *\n\n"
 
 
-def write(folder, body, before=""):
+def write(folder, source, stages, before=""):
+    body = f"consume_from_source(sources.{source}).{stages}.terminate_with_sink(sinks.stdout())"
     (folder / "job.py").write_text(f"{HEAD}{before}\ndef define(pipeline):\n    pipeline.{body}\n")
 
 
 def test_records_go_to_stdout_and_all_else_to_stderr_on_loopback_alone(tmp_path):
     write(
         tmp_path,
-        "consume_from_source(sources.generate(str, tps=20)).process_with(lambda r: print('aside') or r).terminate_with_sink(sinks.stdout())",
+        "generate(str, tps=20)",
+        "process_with(lambda r: print('aside') or r)",
     )
     command = [sys.executable, "-m", "voltray", "job.py"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
@@ -55,7 +57,8 @@ def test_records_go_to_stdout_and_all_else_to_stderr_on_loopback_alone(tmp_path)
 def test_a_mistake_is_named_without_our_frames(tmp_path, stages, before, status, message):
     write(
         tmp_path,
-        f"consume_from_source(sources.collection([{{'price': 2}}])).{stages}.terminate_with_sink(sinks.stdout())",
+        "collection([{'price': 2}])",
+        stages,
         before,
     )
     with running(tmp_path, "job.py") as command:
@@ -68,7 +71,8 @@ def test_a_mistake_is_named_without_our_frames(tmp_path, stages, before, status,
 def test_a_second_ctrl_c_leaves_at_once(tmp_path):
     write(
         tmp_path,
-        "consume_from_source(sources.collection([1])).process_with(lambda r: print('stuck') or time.sleep(999)).terminate_with_sink(sinks.stdout())",
+        "collection([1])",
+        "process_with(lambda r: print('stuck') or time.sleep(999))",
     )
     with running(tmp_path, "job.py", "--stop-timeout", "1h") as command:
         eventually(lambda: "stuck" in command.stderr(), 120)

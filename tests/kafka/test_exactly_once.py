@@ -61,7 +61,8 @@ def test_an_abort_a_timeout_and_a_zombie_leave_each_record_once(kafka, group):
         send(0)
         send(1)
         wait_for_all()
-        assert (restarts := job.status().report().restarts) >= 1
+        restarts = job.status().report().restarts
+        assert restarts >= 1
 
         # With the broker frozen, the commit of a transaction times out.
         sink = psutil.Process(actor_pid(job, "kafka"))

@@ -78,7 +78,7 @@ class Options(_Model):
     @classmethod
     def by_field_name(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Settings under their Python names, however they were spelled. Unknown names stay as they are."""
-        names = {}
+        names: dict[str, str] = {}
         for name, field in cls.model_fields.items():
             others = field.validation_alias.choices if isinstance(field.validation_alias, AliasChoices) else []
             names |= dict.fromkeys([name, to_camel(name), name.replace("_", "-"), *map(str, others)], name)

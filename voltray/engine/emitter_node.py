@@ -104,7 +104,7 @@ class EmitterNode(Node):
         self._context.tracer.follow(link for piece in pieces for link in piece.traces)
         for place, piece in enumerate(pieces):
             chunk = DerivedChunk(
-                piece.partition, piece.data, len(piece.data), make_ids=(piece.ids and piece.ids.copy) or None
+                piece.partition, piece.data, len(piece.data), make_ids=piece.ids.copy if piece.ids else None
             )
             self._context.count("records_in", len(chunk))
             if rejections := self._call(partial(self._task.accept, Batch(piece.data, chunk, note=piece.note), self)):

@@ -110,6 +110,8 @@ def _recoverable(definition: Definition, upstream: Upstream, before: Definition 
     ):
         return definition
     if not all(emitter.replay_rule() for emitter in upstream.emitters):
+        if not (before and before.recovery == "store"):
+            cure = "put a Kafka topic between them, or give aggregate durable=False"
         raise ConfigError(f"a replay may not repeat what {upstream.emitters[-1].label()} emitted before it; {cure}")
     return replace(definition, recovery="replay")
 
