@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import signal
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cache, partial
+from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
 
 import ray
+from ray import _raylet
 from ray._private import node, ray_constants, services, utils
 
 from voltray.core.context import log
@@ -19,6 +24,11 @@ from voltray.core.errors import ConfigError, VoltrayError
 
 _OBJECT_STORE_BYTES = 1024 * 2**20
 _SECONDS_TO_CONNECT = 10
+_ABSENT_SERVICES = (
+    _raylet.METRICS_AGENT_PORT_NAME,
+    _raylet.METRICS_EXPORT_PORT_NAME,
+    _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
+)
 _lock = threading.Lock()
 _embedded_at: str | None = None
 
@@ -81,6 +91,29 @@ def _join(address: str) -> None:
         )
 
 
+@cache
+def _unanswered() -> socket.socket:
+    held = socket.socket()
+    held.bind(("127.0.0.1", 0))
+    return held
+
+
+def _without_agents(start: Callable[..., Any], command: list[str], kind: str, **options: Any) -> Any:
+    """The raylet's two agents serve dashboards and runtime environments, and would outlive a killed driver.
+
+    It insists on commands for them, so it gets `cat`, which ends with the raylet's pipe; `sh` takes its added flags.
+    """
+    if kind == ray_constants.PROCESS_TYPE_RAYLET:
+        flags = dict(word.partition("=")[::2] for word in command)
+        note_port = partial(_raylet.persist_port, flags["--session_dir"], flags["--node_id"])
+        for name in _ABSENT_SERVICES:
+            note_port(name, -1)
+        # This one must be a real port, so it is one that we hold and never listen on.
+        note_port(_raylet.RUNTIME_ENV_AGENT_PORT_NAME, _unanswered().getsockname()[1])
+        command = [re.sub(r"^(--\w+_agent_command=).*", r"\1sh -c cat", word, flags=re.DOTALL) for word in command]
+    return start(command, kind, **options)
+
+
 def _embed() -> None:
     global _embedded_at
     # Turns off clustering, for Linux too: Ray then listens on loopback alone.
@@ -89,16 +122,21 @@ def _embed() -> None:
     # The API server asks three cloud metadata addresses where it is, with no switch to stop it. We need neither
     # it, nor the autoscaler's monitor, nor the log monitor.
     unwanted = dict.fromkeys(["start_api_server", "start_monitor", "start_log_monitor"], lambda *args, **kwargs: None)
-    # Where ray[default] is installed, its full agent would take a second to start, and open ports.
+    # Spares the import of the dashboard's packages, where ray[default] is installed.
     minimal = mock.patch.object(utils, "get_dashboard_dependency_error", ImportError)
-    with mock.patch.multiple(node.Node, **unwanted), minimal:
+    no_agents = mock.patch.object(services, "start_ray_process", partial(_without_agents, services.start_ray_process))
+    with mock.patch.multiple(node.Node, **unwanted), minimal, no_agents:
         ray.init(
             "local",
             include_dashboard=False,
             log_to_driver=False,
             logging_level=logging.ERROR,
             object_store_memory=_OBJECT_STORE_BYTES,
-            # At Ray's default of 15, the pipeline would yield to every other program on the machine.
-            _system_config={"worker_niceness": 0, "enable_metrics_collection": False},
+            _system_config={
+                # At Ray's default of 15, the pipeline would yield to every other program on the machine.
+                "worker_niceness": 0,
+                "enable_metrics_collection": False,
+                "enable_pipe_based_agent_to_parent_health_check": True,
+            },
         )
     _embedded_at = ray.get_runtime_context().gcs_address
