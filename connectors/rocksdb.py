@@ -38,17 +38,17 @@ class RocksdbStore(ShelfStore):
     def _folder(self, stage: str) -> Path:
         return Path(self.path, quote(stage, safe="").replace(".", "%2E"))
 
-    def where(self, stage: str) -> str:
-        return f"the RocksDB store in {self._folder(stage)}"
+    def where(self, context: Context) -> str:
+        return f"the RocksDB store in {self._folder(context.stage)}"
 
     def check(self, context: Context) -> None:
         try:
             self._folder(context.stage).mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise VoltrayError(f"cannot make {self.where(context.stage)}: {error.strerror}") from None
+            raise VoltrayError(f"cannot make {self.where(context)}: {error.strerror}") from None
 
     def open(self, context: Context) -> Shelf:
-        return RocksdbShelf(self._folder(context.stage), self.where(context.stage))
+        return RocksdbShelf(self._folder(context.stage), self.where(context))
 
 
 def _options() -> rocksdict.Options:

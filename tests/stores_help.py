@@ -71,3 +71,18 @@ def contents(store, stage="window"):
     """The manifest, and the names of all pages."""
     with open_shelf(store, stage) as shelf:
         return decode(shelf.load()[1], "the store"), set(shelf.names())
+
+
+def together(simulations, condition, seconds=60):
+    """Lets several simulations, which share one clock, work until `condition` holds."""
+    clock = simulations[0].clock
+    deadline = clock.monotonic() + seconds
+    while not condition():
+        assert clock.monotonic() < deadline, [each.status().conditions("watermark") for each in simulations]
+        if not sum(each.step() for each in simulations):
+            clock.sleep(0.1)
+
+
+def pass_time(simulations, seconds):
+    until = simulations[0].clock.monotonic() + seconds
+    together(simulations, lambda: simulations[0].clock.monotonic() >= until, seconds + 1)

@@ -12,8 +12,7 @@ from voltray.connectors.voltdb.catalog import NotInCatalog
 from voltray.connectors.voltdb.client import CallFailed, Client
 from voltray.connectors.voltdb.resource import UsesVoltdb
 from voltray.core.context import Context
-from voltray.core.errors import VoltrayError
-from voltray.core.options import REQUIRED
+from voltray.core.errors import ConfigError, VoltrayError
 from voltray.core.values import Duration, Names, seconds
 from voltray.core.windows.stored import ShelfStore
 from voltray.core.windows.stored_members import Sharing
@@ -69,8 +68,12 @@ class VoltdbStore(UsesVoltdb, ShelfStore):
 
     role = "store"
 
-    name: str = Field(
-        default=REQUIRED, kw_only=False, min_length=1, max_length=_LONGEST_NAME, description="Names the window."
+    name: str | None = Field(
+        default=None,
+        kw_only=False,
+        min_length=1,
+        max_length=_LONGEST_NAME,
+        description="Names the window in the database. By default the pipeline's name, a slash and the stage's.",
     )
     emit: bool = Field(default=True, description="If false, this job only contributes, and leaves emitting to another.")
     contributors: Names = Field(
@@ -89,13 +92,21 @@ class VoltdbStore(UsesVoltdb, ShelfStore):
             for verb, (routing, statement) in _PROCEDURES.items()
         )
 
-    def where(self, stage: str) -> str:
-        return f'the window "{self.name}" in {self.database().where()}'
+    def _name(self, context: Context) -> str:
+        return self.name or f"{context.pipeline}/{context.stage}"
 
-    def sharing(self) -> Sharing:
-        return Sharing(self.name, self.emit, tuple(self.contributors), seconds(self.contributor_timeout))
+    def where(self, context: Context) -> str:
+        return f'the window "{self._name(context)}" in {self.database().where()}'
+
+    def sharing(self, context: Context) -> Sharing:
+        return Sharing(self._name(context), self.emit, tuple(self.contributors), seconds(self.contributor_timeout))
 
     def check(self, context: Context) -> None:
+        if self.name is None and context.pipeline == Context.pipeline:
+            raise ConfigError(
+                f"{context.stage} would share its windows with every other unnamed pipeline on this database; "
+                'name the pipeline, or the store, as in stores.voltdb("totals")'
+            )
         with Client(self.database(), context) as client:
             if _is_loaded(client):
                 return
@@ -113,7 +124,7 @@ class VoltdbStore(UsesVoltdb, ShelfStore):
                 )
 
     def open(self, context: Context) -> Shelf:
-        return VoltdbShelf(Client(self.database(), context), self.name, self.where(context.stage))
+        return VoltdbShelf(Client(self.database(), context), self._name(context), self.where(context))
 
 
 def _is_loaded(client: Client) -> bool:

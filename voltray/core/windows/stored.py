@@ -36,7 +36,7 @@ class ShelfStore(Store):
     """A store that only has to keep bytes."""
 
     local: ClassVar[bool] = False
-    """It is on one machine's disk."""
+    """It is on one machine's disk, and `open` lets only one job in at a time."""
 
     merge_size: Annotated[int | str, AfterValidator(_bytes)] = Field(
         default="64MiB",
@@ -44,7 +44,7 @@ class ShelfStore(Store):
     )
 
     @abstractmethod
-    def where(self, stage: str) -> str:
+    def where(self, context: Context) -> str:
         """The window's place, for messages."""
 
     @abstractmethod
@@ -54,8 +54,8 @@ class ShelfStore(Store):
     def check(self, context: Context) -> None:
         """Runs in the driver before Ray starts. Raise a `VoltrayError` that names what cannot be reached."""
 
-    def sharing(self) -> Sharing | None:
-        """`None` promises that `open` lets only one job in at a time."""
+    def sharing(self, context: Context) -> Sharing | None:
+        """A store that is not `local` must give this."""
         return None
 
     def emitter(self, definition: Definition, upstream: Upstream) -> Emitter:
@@ -80,20 +80,20 @@ class StoredWindow(PlacedWindow):
         return 1
 
     def exclusive(self) -> bool:
-        return self.store.sharing() is None
+        return self.store.local
 
     def tied_to_machine(self) -> str | None:
-        reason = f"{self.store.where(self.definition.name)} is on one machine's disk; use stores.voltdb"
+        reason = f"its {self.store.kind()} store is on one machine's disk; use stores.voltdb"
         return reason if self.store.local else None
 
     def feeder(self, context: Context, targets: int) -> Feeder:
         return StoredFeeder(self.definition, context)
 
     def open(self, context: Context) -> EmitterTask:
-        applicant = Applicant(self.definition, self.traits, self.store.sharing(), context)
+        applicant = Applicant(self.definition, self.traits, self.store.sharing(context), context)
         with ExitStack() as on_failure:
             shelf = self.store.open(context)
             on_failure.callback(shelf.close)
-            task = StoredTask(shelf, applicant, self.store.where(context.stage), int(self.store.merge_size))
+            task = StoredTask(shelf, applicant, self.store.where(context), int(self.store.merge_size))
             on_failure.pop_all()
         return task
