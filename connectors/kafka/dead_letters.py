@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Self
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
 
@@ -84,8 +84,7 @@ class LetterTopic:
 
 
 def _letter(message: Message) -> DeadLetter | None:
-    headers = list(message.headers() or ())
-    pairs = [(pair[0], pair[1]) for pair in headers]
+    pairs: list[Any] = list(message.headers() or ())
     ours = {
         name.removeprefix(_PREFIX): value.decode(errors="replace")
         for name, value in pairs

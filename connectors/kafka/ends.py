@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 from confluent_kafka import IsolationLevel, KafkaException, TopicPartition
-from confluent_kafka.admin import AdminClient, OffsetSpec
+from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
 from voltray.connectors.kafka.client import REQUEST_SECONDS, Client, partition_name, topic_and_number
 
@@ -17,7 +17,8 @@ class LogEnds:
 
     def __call__(self, partitions: Collection[str]) -> Mapping[str, int]:
         """Records of transactions that are still open cannot be read yet, and do not count."""
-        wanted = {TopicPartition(*topic_and_number(name)): OffsetSpec.latest() for name in partitions}
+        latest = OffsetSpec.latest()  # type: ignore[no-untyped-call]
+        wanted = {TopicPartition(*topic_and_number(name)): latest for name in partitions}
         try:
             answers = self._admin.list_offsets(
                 wanted, isolation_level=IsolationLevel.READ_COMMITTED, request_timeout=REQUEST_SECONDS

@@ -1,9 +1,10 @@
 import threading
 
+from confluent_kafka import Producer
 from observability.watching import Observed, get, health, metric
 from sinks_for_tests import CallbackSink
 
-from voltray import Outage, Pipeline, sinks
+from voltray import Outage, Pipeline, sinks, sources
 from voltray.core.clock import Clock
 from voltray.testing import LogSource, eventually
 
@@ -62,3 +63,39 @@ def test_no_outage_is_long_enough_to_fail_liveness():
             worker.join()
     assert (ready["code"], alive["code"]) == (503, 200)
     assert alive["cause"] == "callback: the database is down. Retrying."
+
+
+def test_a_stage_that_is_slow_to_open_is_starting_not_stalled():
+    log, verdicts = LogSource(), []
+    log.append([1])
+
+    class Model:
+        def open(self):
+            job.observer.monitor.ends = {"0": 1}
+            for _ in range(3):
+                job.clock.sleep(400)
+                verdicts.append(job.look().verdict)
+
+        def __call__(self, record):
+            return record
+
+    pipeline = Pipeline().consume_from_source(log).process_with(Model()).terminate_with_sink(sinks.blackhole())
+    with Observed(pipeline) as job:
+        assert job.watch(10).verdict.status == "keeping up"
+    assert {(verdict.status, verdict.alive) for verdict in verdicts} == {("starting", True)}
+
+
+def test_transaction_markers_are_no_lag(kafka, group):
+    topic = kafka.create_topic()
+    source = sources.kafka(topic, bootstrap_servers=kafka.address, group_id=group)
+    producer = Producer({"bootstrap.servers": kafka.address, "transactional.id": group, "enable.metrics.push": False})
+    producer.init_transactions(60)
+    with Observed(Pipeline().consume_from_source(source).terminate_with_sink(sinks.blackhole()), clock=Clock()) as job:
+        for end in (producer.commit_transaction, producer.abort_transaction, lambda timeout: None):
+            producer.begin_transaction()
+            producer.produce(topic, b"x")
+            producer.flush()
+            end(60)
+        job.run_until(lambda: job.observer.monitor.ends == {f"{topic}/0": 4} and job.look().now.read_lag == 0, "60s")
+        assert job.status().total("records_written") == 1
+    producer.abort_transaction(60)

@@ -42,7 +42,7 @@ def test_counts_equal_what_happened():
 
 def test_time_is_charged_once_to_the_stage_that_spent_it():
     log = LogSource()
-    log.append({"ts": time} for time in (1000, 60_000))
+    log.append({"ts": time} for time in [*[1000] * 100, 60_000])
 
     def slow(row):
         job.clock.sleep(3)
@@ -56,6 +56,7 @@ def test_time_is_charged_once_to_the_stage_that_spent_it():
         text = job.scrape()
     assert metric(text, "voltray_busy_seconds_total", stage="slow") == pytest.approx(3)
     assert metric(text, "voltray_busy_seconds_total") == pytest.approx(3)
+    assert metric(text, "voltray_records_in_total", stage="window") == 102
     assert 50 <= metric(text, "voltray_watermark_seconds") <= 55
     assert metric(text, "voltray_open_windows") == metric(text, "voltray_late_records_total") == 1
 

@@ -8,7 +8,9 @@ from playwright.sync_api import expect
 from rich.console import Console
 
 from voltray import Pipeline, agg, sinks, sources, windows
+from voltray.core.clock import Clock
 from voltray.core.redaction import without_contents
+from voltray.core.secrets import hide
 from voltray.observability.terminal import view
 from voltray.testing import LogSource
 
@@ -63,6 +65,19 @@ def test_the_page_shows_text_as_text_and_stays_live(job, page):
 
 def test_no_endpoint_shows_a_record(job):
     assert not any("secret" in get(job.url + path)[1] for path in ("/", "/metrics", "/healthz"))
+
+
+def test_a_secret_topic_is_not_shown(kafka, group):
+    topic = kafka.create_topic()
+    hide([topic, group])
+    kafka.send(topic, [{"ts": 1000, "card": "fine"}, {"ts": 1000, "card": "bad"}])
+    source = sources.kafka(topic, bootstrap_servers=kafka.address, group_id=group, format="json")
+    stream = Pipeline().on_error(skip=True).consume_from_source(source).process_with(check)
+    counts = stream.window(windows.tumbling("10s", time="ts")).aggregate(n=agg.count())
+    with Observed(counts.terminate_with_sink(sinks.blackhole()), clock=Clock()) as job:
+        job.run_until(lambda: job.status().total("errors") and job.status().conditions("watermark"), "60s")
+        shown = job.scrape() + get(job.url)[1]
+    assert "***/0:1" in shown and topic not in shown and group not in shown
 
 
 def test_the_terminal_obeys_nothing_in_a_name():

@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 from observability.watching import Observed, ancestry, attributes
 
@@ -100,3 +102,13 @@ def test_the_standard_variables(monkeypatch):
         environment.sampling()
     monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
     assert environment.exporter_name("traces") is None
+
+
+def test_a_collector_that_never_answers_does_not_hold_up_the_end(monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "20")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        pipeline = Pipeline().consume_from_source(sources.collection([1])).terminate_with_sink(sinks.blackhole())
+        with Observed(pipeline) as job:
+            assert job.wait().records_written == 1
+    assert "has not taken the last metrics or traces" in caplog.text

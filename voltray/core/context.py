@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TypeVar
 
 import tenacity
@@ -45,8 +46,16 @@ class Context:
     attempt: int = 1
     partitions: tuple[str, ...] = ()
     """The source partitions whose records come this way."""
+    source_durable: bool = False
+    """The source goes on from an earlier run's positions, so even a first attempt can see records again."""
+    source_replayable: bool = True
+    """The source is a log, which repeats records only from where a reader was opened."""
     threads: int = 1
     """This actor's share of the machine's cores."""
+    gpus: float = 0
+    """The GPUs that this actor holds."""
+    fetch: Callable[[Path], Path] = Path
+    """Given the absolute path of a file on the driver, a current copy on this machine. Raises `OSError`."""
     clock: Clock = field(default_factory=Clock)
     meter: Meter = field(default_factory=Meter)
     delivered: Mapping[str, int] = field(default_factory=dict)
@@ -111,10 +120,12 @@ class Context:
             if outer:
                 outer.meter.working = outer.stage, ended
             self.observe(f"{activity}_seconds", ended - began)
+            if activity == "encode" and records:
+                self.count("records_fed", records)
             if spans:
                 now = self.clock.now()
                 rest = self.stage, activity, self.instance, now - (ended - began), now, records
-                self.tracer.finished += (FinishedSpan(*ids, *rest) for ids in spans)
+                self.tracer.finished += (FinishedSpan(trace, span, parent, *rest) for trace, span, parent in spans)
 
     def _charge(self, now: float) -> None:
         working, self.meter.working = self.meter.working, None
@@ -131,7 +142,7 @@ class Context:
                 retry=tenacity.retry_if_exception_type(Outage),
                 wait=_BACKOFF,
                 sleep=self.clock.sleep,
-                before_sleep=lambda state: self.note_outage(state.outcome and state.outcome.exception()),
+                before_sleep=lambda state: self.note_outage(state.outcome.exception() if state.outcome else None),
             )(operation)
         self.note_success()
         return result

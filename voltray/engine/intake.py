@@ -24,11 +24,14 @@ class Intake:
         self._random = random.Random()
         self._trace_due = self._allowance_at = context.clock.monotonic()
         self._allowance = float(_CONTINUED_TRACES_PER_SECOND)
-        context.meter.positions = dict(starts)
+        self._starts = starts
+        # Empty until the first read, which tells the health check that every stage here has opened.
+        context.meter.positions = {}
 
     def begin(self, chunks: Sequence[Chunk]) -> Callable[[], None]:
         """Call this before the chunks are processed, and what it returns once all that came of them is confirmed."""
         context = self._context
+        context.meter.positions = context.meter.positions or dict(self._starts)
         for chunk in chunks:
             context.meter.positions[chunk.partition] = chunk.end
             if size := _size(chunk):

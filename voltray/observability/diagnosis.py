@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from voltray.core.plan import SOURCE, Plan
+from voltray.core.secrets import masked
+from voltray.engine.messages import SUPERVISOR
 from voltray.engine.status import Status
 from voltray.observability.rates import Rates
 from voltray.observability.stages import Stage
@@ -31,7 +33,7 @@ class Verdict(NamedTuple):
     """False only where a restart could help. In an outage it would not, and could lose what a source holds."""
 
 
-STARTING = Verdict("starting", "neutral", "Waiting for actors and partitions.", ready=False)
+STARTING = Verdict("starting", "neutral", "Waiting for partitions, for actors, or for stages to open.", ready=False)
 
 
 class Backlog(NamedTuple):
@@ -40,6 +42,12 @@ class Backlog(NamedTuple):
     """Records a second."""
     ends: bool = False
     """The input is bounded, so a backlog is no fault."""
+
+
+def _has_opened(status: Status) -> bool:
+    """Whether every partition is being read. Placing an actor, or loading a model, may take long and is no stall."""
+    read = {name for address, meter in status.meters.items() if address.stage == SOURCE for name in meter.positions}
+    return status.state != "starting" and read >= status.meters[SUPERVISOR].positions.keys()
 
 
 class Doctor:
@@ -58,7 +66,7 @@ class Doctor:
         stall = self._stall(status, rates, backlog)
         if trouble := self._outage(status) or stall:
             return trouble
-        if status.state == "starting" or not rates.known():
+        if not _has_opened(status) or not rates.known():
             return STARTING
         if status.state == "draining":
             return Verdict("draining", "neutral", "Delivering what has been read.", ready=False)
@@ -70,12 +78,14 @@ class Doctor:
         if not names:
             return None
         others = f" Also waiting: {', '.join(names[1:])}." if names[1:] else ""
-        cause = f"{names[0]}: {outages[names[0]].rstrip('.')}. Retrying.{others}"
+        cause = f"{names[0]}: {masked(outages[names[0]]).rstrip('.')}. Retrying.{others}"
         return Verdict("outage", "bad", cause, names[0], ready=False)
 
     def _stall(self, status: Status, rates: Rates, backlog: Backlog) -> Verdict | None:
         taken = status.total("records_in")
-        waiting = status.state == "running" and (backlog.records or status.conditions("blocked_by"))
+        waiting = (
+            status.state == "running" and _has_opened(status) and (backlog.records or status.conditions("blocked_by"))
+        )
         if taken != self._moved[0] or not waiting or status.conditions("outage"):
             self._moved = taken, status.seconds
         seconds, stage = max(((time, name) for name, time in status.running_for().items()), default=(0.0, SOURCE))

@@ -13,6 +13,8 @@ from voltray.observability.stages import Stage, stages_of
 from voltray.observability.words import amount
 
 _WIDTH, _ACROSS, _DOWN, _MARGIN = 164, 66, 26, 12
+_WIDEST_TO_SHRINK = 1900
+"""A wider graph scrolls, or its text could not be read."""
 _INK, _FAINT, _LINE = "#1c2330", "#667085", "#a9b2c1"
 Place = tuple[int, int]
 
@@ -40,11 +42,12 @@ def draw(stages: Mapping[str, Stage], reading: Reading | None = None) -> Element
     width = max(x for x, _ in places.values()) + _WIDTH + _MARGIN
     bottom = max(y for _, y in places.values()) + height + _MARGIN
     size = {"viewBox": f"0 0 {width} {bottom}", "width": width, "height": bottom}
-    return tag("svg.graph", *parts, role="img", aria_label="The pipeline's stages", font_family="sans-serif", **size)
+    name = "svg.graph shrinks" if width <= _WIDEST_TO_SHRINK else "svg.graph"
+    return tag(name, *parts, role="img", aria_label="The pipeline's stages", font_family="sans-serif", **size)
 
 
 def _grid(stages: Mapping[str, Stage]) -> dict[str, Place]:
-    """Each branch gets a row of its own. Sinks that no stream leads to stand below the last column."""
+    """Each branch gets a row of its own. Sinks that no stream leads to stand at the foot of the last column."""
     columns: dict[str, int] = {}
     after = defaultdict(list)
     for name, stage in stages.items():
@@ -61,9 +64,10 @@ def _grid(stages: Mapping[str, Stage]) -> dict[str, Place]:
             last = last if each in grid else place(each, last + 1)
         return max(row, last)
 
-    row = place(next(iter(stages)), 0)
+    place(next(iter(stages)), 0)
+    column, row = max(grid.values())
     aside = [name for name in stages if name not in grid]
-    return grid | {name: (max(columns.values()), row + number) for number, name in enumerate(aside, start=1)}
+    return grid | {name: (column, row + number) for number, name in enumerate(aside, start=1)}
 
 
 def _stream(start: Place, end: Place, height: int, live: StageReading | None, sender: str) -> Element:
@@ -74,7 +78,7 @@ def _stream(start: Place, end: Place, height: int, live: StageReading | None, se
     style = " pressed" if pressure >= 0.1 else " flowing" if live and live.rate else ""
     label = [
         tag("text", text, x=x2 - _ACROSS // 2, y=y2 + offset, text_anchor="middle", font_size=11)
-        for text, offset in ((f"{pressure:.0%}", -9), ("blocked", 19))
+        for text, offset in ((f"{pressure:.0%}", 20), ("blocked", 33))
         if pressure >= 0.1
     ]
     return tag(

@@ -13,6 +13,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from voltray.core.meter import Histogram, Instrument, Series
 from voltray.core.plan import SOURCE
+from voltray.core.secrets import masked
 from voltray.engine.status import Status
 from voltray.observability.monitor import Monitor
 from voltray.observability.stages import Stage
@@ -79,7 +80,7 @@ def messaging_attributes(stage: Stage, operation: str) -> dict[str, str]:
         "messaging.destination.name": stage.topic,
         "messaging.consumer.group.name": getattr(stage.options, "group_id", None),
     }
-    return {name: value for name, value in attributes.items() if value}
+    return {name: masked(value) for name, value in attributes.items() if value}
 
 
 class Producer(export.MetricProducer):
@@ -112,8 +113,9 @@ class Producer(export.MetricProducer):
         zeros = {
             (measure, each.name): 0 for measure, row in _COUNTERS.items() for each in stages if each.role in row[3]
         }
-        for (measure, stage), value in (zeros | status.counters).items():
-            if measure not in _OF_THE_PIPELINE:
+        taken = {("records_in", each.name): status.total(each.intake, each.name) for each in stages}
+        for (measure, stage), value in {**zeros, **status.counters, **taken}.items():
+            if measure not in (*_OF_THE_PIPELINE, "records_fed"):
                 name, unit, description, _ = _COUNTERS.get(measure, (measure, "", "", ()))
                 yield Instrument("counter", f"voltray.{name}", description, unit), self._labels(stage), value
 

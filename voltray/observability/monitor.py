@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from voltray.core.meter import Incident
 from voltray.core.plan import SOURCE, Plan
+from voltray.core.secrets import masked
 from voltray.engine.messages import SUPERVISOR
 from voltray.engine.status import Status
 from voltray.observability.diagnosis import STARTING, Backlog, Doctor, Verdict
@@ -117,7 +118,7 @@ class Monitor:
             self._history.popleft()
         progress, seconds_left = self._how_far(status)
         ends = progress is not None or self.plan.source.traits().finite
-        incidents = [each for meter in status.all_meters for each in meter.incidents]
+        incidents = [each._replace(place=masked(each.place)) for meter in status.all_meters for each in meter.incidents]
         self.reading = Reading(
             self.plan.name,
             self._doctor.examine(status, rates, Backlog(now.read_lag, self._lag_growth(now), ends)),
@@ -154,8 +155,8 @@ class Monitor:
         return StageReading(
             stage,
             sum(address.stage == stage.host for address in status.meters),
-            status.total("records_in", name),
-            rates.per_second("records_in", name),
+            status.total(stage.intake, name),
+            rates.per_second(stage.intake, name),
             rates.share("busy_seconds", name),
             rates.share("blocked_seconds", name) if name in self.plan.phases else None,
             status.total("errors", name),
@@ -171,7 +172,7 @@ class Monitor:
                 min(status.gauges("watermark", name), default=None),
                 sum(status.gauges("open_windows", name)),
                 status.total("late_records", name),
-                holders.get(name),
+                masked(holders.get(name, "")) or None,
             )
             for name in self.plan.emitters
             if name in holders or status.gauges("watermark", name) or status.gauges("open_windows", name)

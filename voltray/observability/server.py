@@ -42,7 +42,7 @@ class Server(socketserver.ThreadingTCPServer):
             super().__init__((host, port), _Handler)
         except (OSError, OverflowError, TypeError) as error:
             raise ConfigError(f"cannot serve metrics on {host}:{port}: {getattr(error, 'strerror', error)}") from None
-        self.private = ipaddress.ip_address(self.server_address[0]).is_loopback
+        self.private = ipaddress.ip_address(self.socket.getsockname()[0]).is_loopback
         self.names = {"localhost", host.lower()}
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.server_address[1]}"
         threading.Thread(target=self.serve_forever, args=[0.1], name="metrics server", daemon=True).start()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from voltray.core.options import Options
 from voltray.core.plan import SOURCE, Plan
+from voltray.core.secrets import masked
 
 
 class Stage(NamedTuple):
@@ -24,12 +25,17 @@ class Stage(NamedTuple):
         return self.options.kind()
 
     @property
+    def intake(self) -> str:
+        """The measure of the records that it takes. An emitter's own actors may see only partial aggregates."""
+        return "records_fed" if self.role == "emitter" else "records_in"
+
+    @property
     def topic(self) -> str | None:
         """Where a Kafka or MQTT connector reads or writes, if that is fixed."""
         found = (getattr(self.options, name, None) for name in ("topic_names", "topic_name", "topic_filter", "topic"))
         topic = next(filter(None, found), None)
         topic = ",".join(topic) if isinstance(topic, list | tuple) else topic
-        return topic if isinstance(topic, str) else None
+        return masked(topic) if isinstance(topic, str) else None
 
 
 def stages_of(plan: Plan) -> dict[str, Stage]:

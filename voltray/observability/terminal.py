@@ -109,7 +109,7 @@ def view(reading: Reading, url: str | None = None) -> RenderableType:
             amount(each.rate),
             amount(each.records),
             _errors(each),
-            Text.assemble(("━" * cells, colour), ("━" * (_BAR_CELLS - cells), "grey30"), f"{each.busy:5.0%}"),
+            Text.assemble(("━" * cells, colour), ("─" * (_BAR_CELLS - cells), "grey30"), f"{each.busy:5.0%}"),
             "" if each.blocked is None else Text(f"{each.blocked:.0%}", "" if each.blocked >= 0.01 else "dim"),
             Text(f"◀ {verdict.status if verdict.level == 'bad' else 'bottleneck'}" if blamed else "", colour),
         )
@@ -147,7 +147,7 @@ def _heading(reading: Reading) -> Text:
 
 
 def _role(each: StageReading) -> str:
-    return each.stage.kind if each.stage.name == SOURCE else each.stage.role
+    return f"{each.stage.kind} source" if each.stage.name == SOURCE else each.stage.role
 
 
 def _errors(each: StageReading) -> Text:
