@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -121,11 +123,40 @@ class KafkaWriter(Writer):
         self._discard()
 
 
+class _BoundedCalls:
+    """After a connection is cut, the client's transactional calls can ignore their timeout and block for ever."""
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+
+    def make(self, call: Callable[[float], None]) -> None:
+        outcome: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(call(_TRANSACTION_CALL_SECONDS))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        self._thread = threading.Thread(target=run, name="kafka transaction", daemon=True)
+        self._thread.start()
+        try:
+            outcome.result(2 * _TRANSACTION_CALL_SECONDS)
+        except TimeoutError:
+            raise KafkaException(KafkaError(KafkaError._TIMED_OUT)) from None
+
+    def wait(self) -> None:
+        """A call that never returns keeps its actor from letting go, and so gets the actor replaced."""
+        if self._thread:
+            self._thread.join()
+
+
 class TransactionalWriter(KafkaWriter):
     def __init__(self, client: Client, topic: str, context: Context, transactional_id: str) -> None:
         # The broker often asks for a moment while it finishes the last transaction; the default wait is 100 ms.
         super().__init__(client, topic, context, {"transactional.id": transactional_id, "retry.backoff.ms": 10})
         _init_transactions(client, self._producer)
+        self._calls = _BoundedCalls()
 
     def commit(self, batches: Sequence[Batch], bookmarks: TransactionOffsets) -> None:
         producer = self._producer
@@ -134,9 +165,9 @@ class TransactionalWriter(KafkaWriter):
             for batch in batches:
                 self._produce(batch.frame())
             offsets = as_offsets(bookmarks.bookmarks)
-            producer.send_offsets_to_transaction(offsets, bookmarks.group_metadata, _TRANSACTION_CALL_SECONDS)
+            self._calls.make(partial(producer.send_offsets_to_transaction, offsets, bookmarks.group_metadata))
             self._flush()
-            producer.commit_transaction(_TRANSACTION_CALL_SECONDS)
+            self._calls.make(producer.commit_transaction)
         except KafkaException as failure:
             for error, _ in self._failures:
                 if error.code() in _BAD_MESSAGE:
@@ -144,15 +175,18 @@ class TransactionalWriter(KafkaWriter):
                         f'Kafka refused a message for "{self._topic}": {error.str()}. If the topic has a size limit, '
                         "give it to the sink as the property message.max.bytes, so that larger records are bad records"
                     ) from None
-            # Repeating a call that timed out can block for ever. The next attempt fences this producer instead,
-            # which settles the transaction one way or the other, and reads what was committed.
+            # The next attempt fences this producer, which settles the transaction, and reads what was committed.
             raise Rewind(f"a transaction of {self._context.stage} failed: {failure.args[0].str()}") from None
         self._context.note_success()
+
+    def close(self) -> None:
+        self._calls.wait()
+        super().close()
 
 
 def _init_transactions(client: Client, producer: Producer) -> None:
     try:
-        producer.init_transactions(_TRANSACTION_CALL_SECONDS)
+        _BoundedCalls().make(producer.init_transactions)
     except KafkaException as failure:
         raise client.outage(failure.args[0]) from None
 

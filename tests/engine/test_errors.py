@@ -127,3 +127,19 @@ def test_restarts_that_get_no_further_end_the_job():
         for _ in range(10):
             simulation.advance("1s")
             simulation.crash()
+
+
+@pytest.mark.parametrize(
+    ("fixed", "each", "fewest", "most"), [(0.8, 0, 5000, 80_000), (4, 0, 5000, 80_000), (0, 0.1, 1, 50)]
+)
+def test_batches_grow_for_a_distant_sink_and_stay_small_for_a_slow_one(fixed, each, fewest, most):
+    sizes = []
+
+    def write(rows):
+        sizes.append(len(rows))
+        simulation.clock.sleep(fixed + each * len(rows))
+
+    stream = Pipeline().consume_from_source(sources.generate(int))
+    simulation = Simulation(stream.terminate_with_sink(CallbackSink(write=write)))
+    simulation.run_until(lambda: len(sizes) > 20 or max(sizes, default=0) >= 5000)
+    assert fewest <= max(sizes) <= most

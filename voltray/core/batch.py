@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import io
+import marshal
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from types import CodeType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -181,6 +183,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if pl.Object in value.dtypes:
                 raise TypeError("a column of Python objects cannot be pickled")
             return _read_frame, (value.write_ipc_stream(None, compat_level=pl.CompatLevel.newest()).getvalue(),)
+        if type(value) is CodeType:  # cloudpickle would drop the file's name, which users need in tracebacks.
+            return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 

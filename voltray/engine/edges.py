@@ -24,7 +24,6 @@ class Sent:
     parts: Sequence[Part]
     """Kept until consumed, so that a rejected row can name its source record."""
     size: int
-    at: float
 
 
 class Edge:
@@ -42,10 +41,11 @@ class Edge:
     def has_credit(self) -> bool:
         return len(self._unconsumed) < CREDIT_DELIVERIES and sum(sent.size for sent in self._unconsumed) < CREDIT_BYTES
 
-    def deliver(self, entry: Entry, parts: Sequence[Part], payload: bytes, ending: Ending | None, now: float) -> None:
+    def deliver(self, entry: Entry, parts: Sequence[Part], payload: bytes, ending: Ending | None) -> None:
         self._count += 1
         entry.unconfirmed += 1
-        self._unconsumed.append(Sent(self._count, entry, parts, len(payload), now))
+        entry.unconsumed += 1
+        self._unconsumed.append(Sent(self._count, entry, parts, len(payload)))
         self._undone.append(entry)
         self._send(self.target, Delivery(self._sender, self._count, payload, ending))
 
@@ -55,6 +55,7 @@ class Edge:
         while self._count - len(self._undone) < progress.done:
             self._undone.popleft().unconfirmed -= 1
         while self._unconsumed and self._unconsumed[0].number <= progress.consumed:
+            self._unconsumed[0].entry.note_consumed(1)
             yield self._unconsumed.popleft()
 
 

@@ -12,6 +12,19 @@ class Entry:
     unconfirmed: int = 0
     """Deliveries made for this entry that are not done."""
     on_release: list[Callable[[], None]] = field(default_factory=list)
+    unconsumed: int = 0
+    _on_consumed: Callable[[], None] | None = None
+
+    def when_consumed(self, action: Callable[[], None]) -> None:
+        """Run `action` once every delivery made so far has been consumed, which may be long before it is done."""
+        self._on_consumed = action
+        self.note_consumed(0)
+
+    def note_consumed(self, deliveries: int) -> None:
+        self.unconsumed -= deliveries
+        if self._on_consumed and not self.unconsumed:
+            self._on_consumed()
+            self._on_consumed = None
 
 
 class Ledger:

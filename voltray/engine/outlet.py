@@ -30,8 +30,6 @@ class Outlet:
         self.phase = Phase(plan, context, resources)
         self.frontiers: dict[str, int] = {}
         """For each window stage downstream, its frontier, once all that we had sent when we heard it is done."""
-        self.turnaround = 0.0
-        """Seconds from sending to consumption, the longest since a reader last set this to zero."""
         self.feeders: dict[str, Feeder] = {}
         self._context = context
         self._contexts: dict[str, Context] = {}
@@ -111,7 +109,7 @@ class Outlet:
             except Exception as error:
                 raise VoltrayError(f"a record for {name} cannot travel between actors: {summary(error)}") from None
             self._contexts[name].count("bytes_in", len(payload))
-            edge.deliver(entry, parts, payload, ending, self._context.clock.monotonic())
+            edge.deliver(entry, parts, payload, ending)
         self._gathered.clear()
 
     def _piece(self, name: str, batch: Batch) -> Piece:
@@ -129,7 +127,6 @@ class Outlet:
         name = progress.sender.stage
         target, edge = next(pair for pair in enumerate(self._edges[name]) if pair[1].target == progress.sender)
         for sent in edge.hear(progress):
-            self.turnaround = max(self.turnaround, self._context.clock.monotonic() - sent.at)
             for number, place, rejections in progress.rejections:
                 if number == sent.number:
                     self._refused(name, sent.parts[place], rejections)

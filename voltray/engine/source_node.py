@@ -23,11 +23,8 @@ from voltray.engine.intake import Intake
 from voltray.engine.messages import SUPERVISOR, Address, Confirmed, Message, Progress, Send, Span, Stop
 from voltray.engine.node import TICK_SECONDS, Node, opened
 from voltray.engine.outlet import Outlet
+from voltray.engine.pacing import Pacer
 from voltray.engine.phase import Outcome
-
-MOST_RECORDS_PER_READ = 20_000
-_QUICK_ROUND_SECONDS = 0.5
-_SLOW_ROUND_SECONDS = 2.0
 
 
 @dataclass
@@ -76,7 +73,7 @@ class SourceNode(Node):
                     feeder.highest_times()[partition] = time
         done = attempt.resumption.done
         self._replay_until = {name: done[name] for name, start in assignment.starts.items() if start < done[name]}
-        self._limit = 1
+        self._pacer = Pacer()
         self._paused: Collection[str] = ()
         self._stop_requested = self._reading_over = False
         self._active_at = self._report_due = context.clock.monotonic()
@@ -118,12 +115,13 @@ class SourceNode(Node):
             state.ended = ended
         state.confirmed, self._newly_confirmed = self._newly_confirmed, []
         self._outlet.advance(state)
-        self._outlet.flush(("complete" if self._traits.finite else "stopped") if self._reading_over else None)
-        if chunks:
-            self._outlet.ledger.after_all(partial(self._confirm, list(map(self._span, chunks))))
-            self._outlet.ledger.after_all(delivered)
+        entry = self._outlet.ledger.open() if chunks else None
+        self._outlet.flush(("complete" if self._traits.finite else "stopped") if self._reading_over else None, entry)
+        if entry:
+            entry.on_release += partial(self._confirm, list(map(self._span, chunks))), delivered
+            records = sum(map(len, chunks))
+            entry.when_consumed(lambda: self._pacer.observe(records, clock.monotonic() - state.read_at))
             self._active_at = clock.monotonic()
-            self._resize(sum(map(len, chunks)), self._active_at - state.read_at)
         return bool(chunks) or self._reading_over
 
     def _read(self, may_block: bool) -> Sequence[Chunk]:
@@ -134,7 +132,7 @@ class SourceNode(Node):
         quiet = self._context.clock.monotonic() - self._active_at
         timeout = min(max(quiet, 0.002), TICK_SECONDS) if may_block else 0
         try:
-            chunks = self._reader.read(self._limit, timeout)
+            chunks = self._reader.read(self._pacer.limit, timeout)
         except Outage as outage:
             self._context.note_outage(outage)
             self._context.clock.sleep(timeout)
@@ -144,15 +142,6 @@ class SourceNode(Node):
         if not self._traits.replayable:
             self._kept.unconfirmed.extend(chunks)
         return chunks
-
-    def _resize(self, records: int, seconds: float) -> None:
-        """Batches grow with the backlog, but not so far that a slow stage or sink holds up commits and stops."""
-        seconds = max(seconds, self._outlet.turnaround)
-        self._outlet.turnaround = 0
-        if seconds > _SLOW_ROUND_SECONDS:
-            self._limit = max(1, min(self._limit, records) // 2)
-        elif seconds < _QUICK_ROUND_SECONDS and records >= self._limit:
-            self._limit = min(self._limit * 2, MOST_RECORDS_PER_READ)
 
     def _process(self, chunk: Chunk) -> None:
         done = self._replay_until.get(chunk.partition)
