@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, model_validator
 
 from voltray.core.addresses import Address, AddressRule, address
 from voltray.core.options import REQUIRED, Options, Resource
@@ -23,12 +23,9 @@ class Retry(Options):
     max_backoff_delay: Duration = Field(default="3s", description="The longest wait.")
 
 
-class VoltdbResource(Resource):
-    """A VoltDB cluster. One server is enough; list them all for failover, and to send calls straight to leaders."""
+class ClientSettings(Options):
+    """All but the servers, which VoltSP keeps in a block named "client"."""
 
-    servers: Annotated[Sequence[Address | str], AddressRule(port=21212, many=True)] = Field(
-        default=REQUIRED, kw_only=False, description="Each as host or host:port. No other address is ever dialled."
-    )
     auth: OptionalLogin = Field(default=None, description="The user name and password.")
     ssl: OptionalSsl = Field(default=None, description="TLS settings, or true for the defaults.")
     max_transactions_per_second: float | None = Field(
@@ -43,13 +40,20 @@ class VoltdbResource(Resource):
     )
     retry: Retry = Field(default_factory=Retry, description="Waits between tries.")
 
-    @classmethod
-    def by_field_name(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
-        # VoltSP keeps all but the servers in a block of their own.
-        block = settings.get("client")
-        if "client" in settings and (block is None or isinstance(block, Mapping)):
-            settings = {**(block or {}), **{key: value for key, value in settings.items() if key != "client"}}
-        return super().by_field_name(settings)
+
+class VoltdbResource(ClientSettings, Resource):
+    """A VoltDB cluster. One server is enough; list them all for failover, and to send calls straight to leaders."""
+
+    servers: Annotated[Sequence[Address | str], AddressRule(port=21212, many=True)] = Field(
+        default=REQUIRED, kw_only=False, description="Each as host or host:port. No other address is ever dialled."
+    )
+    client: ClientSettings | None = Field(default=None, description="The other options, in a block as in VoltSP.")
+
+    @model_validator(mode="after")
+    def _unpack_client(self) -> Self:
+        for name in self.client.model_fields_set - self.model_fields_set if self.client else ():
+            setattr(self, name, getattr(self.client, name))
+        return self
 
     def where(self) -> str:
         return f"VoltDB at {','.join(str(address(server)) for server in self.servers)}"
@@ -70,12 +74,14 @@ class UsesVoltdb(Options):
         description="A VoltDB resource, or the name of one.",
     )
 
+    @model_validator(mode="before")
     @classmethod
-    def by_field_name(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
-        # Older VoltSP files give the resource's options on the connector itself.
+    def _gather_resource(cls, settings: Any) -> Any:
+        """Older VoltSP files give the resource's options on the connector itself."""
+        if not isinstance(settings, Mapping) or "servers" not in settings or "resource" in cls.by_field_name(settings):
+            return settings
         inline = {key: settings[key] for key in ("servers", "client") if key in settings}
-        named = super().by_field_name({key: value for key, value in settings.items() if key not in inline})
-        return named | (inline if "resource" in named or not inline else {"resource": inline})
+        return {key: value for key, value in settings.items() if key not in inline} | {"resource": inline}
 
     def database(self) -> VoltdbResource:
         assert isinstance(self.resource, VoltdbResource)

@@ -1,0 +1,4 @@
+className: hello.EnrichedGreetingPipeline
+
+# Greetings a second
+tps: 5

@@ -1,0 +1,17 @@
+className: hello.KafkaToKafkaPipeline
+
+source:
+  kafka:
+    bootstrapServers:
+      - "localhost:9092"
+    topicNames:
+      - "greetings"
+    groupId: "voltsp-hello"
+    startingOffset: "EARLIEST"
+
+sink:
+  kafka:
+    topicName: "greetings-output"
+    bootstrapServers: "localhost:9092"
+
+outputTopic: "greetings-output"

@@ -1,0 +1,4 @@
+className: hello.GreetingPipeline
+
+# Greetings a second
+tps: 5
