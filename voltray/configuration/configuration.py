@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from voltray.configuration.documents import NOWHERE, Block, Items, Place, each_item, located, read_document, scalar
-from voltray.configuration.placeholders import Placeholders, SecureText, as_text
+from voltray.configuration.placeholders import Placeholders, SecureText, as_text, verbatim
 from voltray.core.errors import ConfigError, suggestion
 from voltray.core.secrets import hide
 
@@ -63,7 +63,7 @@ class Configuration:
         if value is None:
             return fallback
         try:
-            value = self.placeholders.expand(value)
+            value = verbatim(self.placeholders.expand(value))
         except ValueError as error:
             raise ConfigError(f'{place}: "{path}": {error}') from None
         if fallback is None or type(value) is type(fallback):

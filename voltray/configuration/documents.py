@@ -16,6 +16,9 @@ MOST_VALUES = 200_000
 DEEPEST_NESTING = 64
 
 _TAG = "tag:yaml.org,2002:"
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
+_NO_BREAK_SPACES = "there are no-break spaces here, as in text copied from a web page; use plain ones"
+_STRAY_SPACE = re.compile(f"(?:^|^-|:){_NO_BREAK_SPACE}|{_NO_BREAK_SPACE}$")
 _QUOTED_TEXT = re.compile(r" '[^'<][^']{2,}'")
 
 
@@ -139,8 +142,15 @@ def read_document(file: str | Path) -> Block:
 def _syntax_problem(file: str, error: yaml.MarkedYAMLError) -> str:
     problem = _QUOTED_TEXT.sub("", ", ".join(filter(None, [error.context, error.problem])))
     mark = error.problem_mark
-    if "'\\t'" in problem:
+    lines = (mark.buffer or "").splitlines()[max(0, mark.line - 1) : mark.line + 1] if mark else []
+    if any(_NO_BREAK_SPACE in line for line in lines):
+        problem = _NO_BREAK_SPACES
+    elif "'`'" in problem:
+        problem = "YAML allows no backtick here; take out Markdown's fences, or put the text in quotes"
+    elif "'\\t'" in problem:
         problem = "YAML allows no tab here; use spaces"
+    elif "but got '{'" in problem:
+        problem += "; inside {...} or [...], put a value that has a ${placeholder} in quotes"
     elif "escape" in problem:
         problem += "; put text with backslashes, such as a Windows path, in single quotes"
     elif "end of stream" in problem or "<stream end>" in problem or "simple key" in problem:
@@ -164,6 +174,8 @@ class _Builder:
             raise ConfigError(f"{self._file} has more than {MOST_VALUES:,} values, with its aliases expanded")
         if depth > DEEPEST_NESTING:
             raise RecursionError
+        if isinstance(node, yaml.ScalarNode) and not node.style and _STRAY_SPACE.search(node.value):
+            raise ConfigError(f"{self._place(node, node)}: {_NO_BREAK_SPACES}")
         kind = node.tag.removeprefix(_TAG)
         if isinstance(node, yaml.MappingNode) and kind == "map":
             return self._block(node, place, depth + 1)
@@ -196,8 +208,6 @@ class _Builder:
             key = self.build(key_node, here, depth)
             if isinstance(key, Block | Items):
                 raise ConfigError(f'{here}: a key must be a name; put text that begins with "{{" or "[" in quotes')
-            if str(key).startswith("\N{NO-BREAK SPACE}"):
-                raise ConfigError(f"{here}: the line is indented with no-break spaces, as web pages have; use spaces")
             if key in block:
                 raise ConfigError(f'{here}: "{key}" is given twice; it is also at {block.places[key]}')
             block.put(key, value, here)

@@ -48,7 +48,7 @@ class Placeholders:
         expanded = self._expand_text(value)
         if isinstance(value, SecureText):
             hide([as_text(expanded)])
-        return Verbatim(expanded) if isinstance(expanded, str) and "${" in expanded else expanded
+        return expanded
 
     def _expand_text(self, text: str) -> Any:
         parts, done, length = [], 0, 0
@@ -105,6 +105,15 @@ class Placeholders:
         if not origin and name not in self._resolving[:-1] and (setting := self._setting(name)) is not None:
             return self.expand(setting)
         return os.environ.get(name, os.environ.get(_variable(name)))
+
+
+def verbatim(value: Any) -> Any:
+    """An expanded value, made safe to hand to code that may put it in an option."""
+    if isinstance(value, dict):
+        return {key: verbatim(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(verbatim, value))
+    return Verbatim(value) if isinstance(value, str) and "${" in value else value
 
 
 def as_text(value: Any) -> str:

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import polars as pl
 from pydantic import SecretStr
+from pydantic.alias_generators import to_camel
 
 from voltray.configuration import voltsp
 from voltray.configuration.documents import Block, Items, Place, each_item
@@ -19,14 +20,17 @@ from voltray.configuration.scripts import Scripts, is_code
 from voltray.core.context import log
 from voltray.core.options import Options
 
+_SCRIPT = "script"
+"""An option that is left as it is, since JavaScript has a `${...}` of its own."""
+
 
 @dataclass
 class Prepared:
     """One layer of a connector's settings, by field name."""
 
     values: dict[str, Any] = field(default_factory=dict)
-    keys: dict[str, Any] = field(default_factory=dict)
-    """How each was spelled."""
+    written: Block = field(default_factory=Block)
+    """Those from a file, as they stand there."""
     problems: dict[str, str] = field(default_factory=dict)
     """For the options that could not be made ready."""
 
@@ -55,7 +59,7 @@ class Preparer:
         for name, value in options.given().items():
             declared = type(options).model_fields.get(name)
             # An option of any type holds the user's records, such as a collection's, and those stay as they are.
-            is_data = declared and declared.annotation is Any and not isinstance(value, str | dict)
+            is_data = name == _SCRIPT or (declared and declared.annotation is Any and not isinstance(value, str))
             try:
                 prepared.values[name] = value if is_data or options._given is None else self._python_value(value)
             except ValueError as error:
@@ -64,11 +68,8 @@ class Preparer:
 
     def _python_value(self, value: Any) -> Any:
         if isinstance(value, Options) and value._given is not None:
-            inner = (
-                self.from_file(type(value), value._given)
-                if isinstance(value._given, Block)
-                else self.from_python(value)
-            )
+            block = value._given if isinstance(value._given, Block) else None
+            inner = self.from_python(value) if block is None else self.from_file(type(value), block)
             for name, problem in inner.problems.items():
                 raise ValueError(f"{name}: {problem}")
             copy = value.model_copy()
@@ -83,29 +84,30 @@ class Preparer:
     def from_file(self, model: type[Options], block: Block, overridden: Mapping[str, Any] = {}) -> Prepared:
         """`overridden` are the options that will win over these, and so need no reading."""
         prepared = Prepared()
+        written = prepared.written = _by_field_name(model, block, prepared.problems)
         translations = voltsp.translations(model)
-        translated: dict[str, Any] = {}
-        for key, value in block.items():
-            place = block.places[key]
-            (name,) = model.by_field_name({str(key): None})
+        for name, value in written.without().items():
+            place, translation = written.places[name], translations.get(name)
             try:
-                if name in prepared.keys and block.places[prepared.keys[name]].file == place.file:
-                    raise ValueError(f'it is given twice; it is also "{prepared.keys[name]}"')
-                prepared.keys[name] = key
-                translation = translations.get(name)
                 if isinstance(translation, voltsp.NoEffect):
-                    log.warning('%s: "%s" has no effect: %s', place, key, translation.reason)
+                    log.warning('%s: "%s" has no effect: %s', place, name, translation.reason)
+                elif isinstance(translation, voltsp.Refused):
+                    prepared.problems[name] = translation.advice
                 elif translation:
-                    settings = translation(self._expand(value))
-                    if next(iter(settings)) not in {**overridden, **model.by_field_name(block.without(key))}:
-                        translated |= settings
-                        prepared.keys |= dict.fromkeys(settings.keys() - prepared.keys.keys(), key)
+                    settings = translation(self._expand(value), others := {*overridden, *written})
+                    if (ours := next(iter(settings))) in others:
+                        log.warning('%s: "%s" has no effect: "%s" is set', place, name, to_camel(ours))
+                    else:
+                        prepared.values = settings | prepared.values
+                        for ours in settings.keys() - written.keys():
+                            written.put(ours, value, place)
+                elif name == _SCRIPT:
+                    prepared.values[name] = value
                 elif name not in overridden or name == "properties":
                     declared = model.model_fields.get(name)
                     prepared.values[name] = self._file_value(value, declared.annotation if declared else Any, place)
             except ValueError as error:
                 prepared.problems[name] = str(error)
-        prepared.values = translated | prepared.values
         return prepared
 
     def _file_value(self, value: Any, annotation: Any, place: Place) -> Any:
@@ -134,15 +136,24 @@ class Preparer:
             return {key: self._file_value(item, _inner(kinds), block.places[key]) for key, item in block.items()}
         inner = self.from_file(model, block)
         for name, problem in inner.problems.items():
-            raise ValueError(f"{inner.keys[name]}: {problem}")
+            raise ValueError(f"{to_camel(name)}: {problem}")
         return inner.values
+
+
+def _by_field_name(model: type[Options], block: Block, problems: dict[str, str]) -> Block:
+    named = Block(block.place)
+    for key, value in block.items():
+        (name,) = model.by_field_name({str(key): value})
+        if name in named and named.places[name].file == block.places[key].file:
+            problems[name] = f"it is given twice, in two spellings; it is also at {named.places[name]}"
+        named.put(name, value, block.places[key])
+    return named
 
 
 def _wants_text(kinds: list[Any]) -> bool:
     """A password or a topic may be all digits."""
-    return any(each in kinds for each in (str, SecretStr, Path)) and not any(
-        each in kinds for each in (int, float, bool)
-    )
+    text, number = (any(each in kinds for each in group) for group in [(str, SecretStr, Path), (int, float, bool)])
+    return text and not number
 
 
 def _inner(kinds: list[Any]) -> Any:

@@ -20,6 +20,8 @@ from voltray.core.options import O, Options, Resource
 
 _SECTIONS = {"source": "source", "sink": "sink", "emitter": "emitter", "processors": "processor"}
 _PARTS_OF_UNIONS = ("str", "int", "float", "bool", "callable", "datetime")
+_UNKNOWN = object()
+"""Stands for what would be borrowed from a source that is itself faulty."""
 
 
 def options_from(model: type[O], block: Block) -> O:
@@ -123,66 +125,60 @@ class Resolver:
         borrowed = options.fallback_settings(source, own) if source else {}
         if source and source._given is not None:
             attempted = type(source)(**dict.fromkeys(type(source).model_fields))
-            borrowed = dict.fromkeys(options.fallback_settings(attempted, own), _Unknown())
+            borrowed = dict.fromkeys(options.fallback_settings(attempted, own), _UNKNOWN)
         return self._validate(options, block, borrowed)
+
+    def resolve_alone(self, options: O) -> O:
+        """Like `resolve`, for options that the configuration's sections are not about."""
+        return self._validate(options, Block(), {})
 
     def _validate(self, options: O, block: Block, borrowed: Mapping[str, Any]) -> O:
         model, written = type(options), options._given if isinstance(options._given, Block) else None
         given = self._preparer.from_python(options) if written is None else self._preparer.from_file(model, written)
         configured = self._preparer.from_file(model, block, given.values | given.problems)
-        merged = voltsp.with_registry(model, {**borrowed, **configured.values, **given.values})
+        merged = {**borrowed, **configured.values, **given.values}
         if all(isinstance(layer.values.get("properties"), Mapping) for layer in (configured, given)):
             merged["properties"] = {**configured.values["properties"], **given.values["properties"]}
-        layers = [(given, written), (configured, block)]
         unready = configured.problems | given.problems
         # What is wrong with these has been said already.
-        excused = {*unready, *(name for name, value in merged.items() if self._is_faulty(value))}
-        subject = f'{options.role} "{options.kind()}"'
+        excused = {*unready, *(name for name, value in merged.items() if value is _UNKNOWN)}
         for name, problem in unready.items():
-            place, spelled = _locate([name], layers)
-            self.problems.append(f'{place or options._place}: {subject}, option "{spelled or name}": {problem}')
+            place = _locate([name], given, configured)
+            subject = f'{options.role} "{options.kind()}", option "{to_camel(name) if place else name}"'
+            self.problems.append(f"{place or options._place}: {subject}: {problem}")
         context: dict[str, Any] = {"resources": self._resources}
         try:
             checked = options.validated({name: merged[name] for name in merged if name not in excused}, context)
             return options if excused else checked
         except ValidationError as invalid:
-            said = set()
-            for error in invalid.errors(include_url=False):
-                # The parts of a union appear in a location too, in words that users never wrote.
-                path = [part for part in error["loc"] if "[" not in str(part) and part not in _PARTS_OF_UNIONS]
-                if (path[0] in excused if path else excused) or (path and tuple(path) in said):
-                    continue
-                said.add(tuple(path))
-                place, spelled = _locate(path, layers)
-                in_file = bool(spelled) or written is not None
-                problem = _describe(options, error, path, context.get("owners", {}), in_file)
-                whole = block.place if block.place is not NOWHERE and written is None and not path else None
-                self.problems.append(f"{place or whole or options._place or 'the pipeline'}: {problem}")
+            errors = invalid.errors(include_url=False)
+        except TypeError as error:  # Pydantic lets a validator's pass, as when a table's rows cannot share columns.
+            self.problems.append(f'{options._place}: {options.role} "{options.kind()}": {error}')
             return options
+        said = set()
+        for error in errors:
+            # The parts of a union appear in a location too, in words that users never wrote.
+            path = tuple(part for part in error["loc"] if "[" not in str(part) and part not in _PARTS_OF_UNIONS)
+            follows = any(f'no resource named "{name}"' in error["msg"] for name in self._faulty_resources)
+            if not follows and not (path[0] in excused if path else excused) and path not in said:
+                place = _locate(path, given, configured)
+                if not place and written is None and block.place is not NOWHERE and not given.values:
+                    place = block.place
+                problem = _describe(options, error, path, context.get("owners", {}), bool(place) or written is not None)
+                self.problems.append(f"{place or options._place or 'the pipeline'}: {problem}")
+            said.add(path)
+        return options
 
-    def _is_faulty(self, value: Any) -> bool:
-        return isinstance(value, _Unknown) or (isinstance(value, str) and value in self._faulty_resources)
 
-
-class _Unknown:
-    """Stands for what would be borrowed from a source that is itself faulty."""
-
-
-def _locate(path: Sequence[Any], layers: Sequence[tuple[Prepared, Block | None]]) -> tuple[Place | None, str | None]:
-    """Where an option stands in a file, and how its first part is spelled there."""
-    for prepared, block in layers if path else ():
-        if path[0] not in prepared.values and path[0] not in prepared.problems:
-            continue
-        if block is None:
-            break
-        key = prepared.keys[path[0]]
-        value, place = block[key], block.places[key]
-        for part in path[1:]:
-            keys = value if isinstance(value, Block) else range(len(value)) if isinstance(value, Items) else ()
-            for inner in [each for each in keys if _letters(each) == _letters(part)][:1]:
-                value, place = value[inner], value.places[inner]
-        return place, str(key)
-    return None, None
+def _locate(path: Sequence[Any], *layers: Prepared) -> Place | None:
+    """Where an option stands, if that is in a file."""
+    layer = next((each for each in layers if path and path[0] in each.values | each.problems), Prepared())
+    value, place = layer.written, None
+    for part in path:
+        keys = value if isinstance(value, Block) else range(len(value)) if isinstance(value, Items) else ()
+        for key in [each for each in keys if _letters(each) == _letters(part)][:1]:
+            value, place = value[key], value.places[key]
+    return place
 
 
 def _letters(name: object) -> str:
@@ -197,7 +193,8 @@ def _describe(
     names = list(map(str, path))
     if error["type"] == "extra_forbidden":
         owner = owners.get(names[-1], type(options))
-        valid = [*map(spell, owner.model_fields), *(voltsp.translations(owner) if in_file else ())]
+        theirs = difflib.get_close_matches(names[-1], voltsp.translations(owner) if in_file else ())
+        valid = [*map(spell, owner.model_fields), *theirs]
         unknown = ".".join([*map(spell, names[:-1]), names[-1]])
         return f'{subject} has no option "{unknown}"{suggestion(names[-1], valid)}'
     option = ".".join(map(spell, names))

@@ -10,6 +10,8 @@ from polars.exceptions import PolarsError
 _QUOTED = r"'[^']*'|\"[^\"]*\"|`[^`]*`"
 _STRUCTURE = re.compile(rf"{_QUOTED}|[(\[\]),]")
 _CLOCK = re.compile(r"\b(?:now\s*\(|current_(?:timestamp|date|time)\b|localtime(?:stamp)?\b)", re.IGNORECASE)
+# To the parser a bare USER is a function, which Polars lacks; to users it is a column.
+_USER = re.compile(rf"{_QUOTED}|\b(user)\b", re.IGNORECASE)
 # Polars parses and evaluates by recursion, with no limit of its own.
 MOST_OPERATORS = 500
 _OPERATOR = re.compile(r"[-+*/%|(]|\b(?:and|or|not|when)\b", re.IGNORECASE)
@@ -31,7 +33,7 @@ def sql_expression(text: object) -> pl.Expr:
     if text.isidentifier() and text.lower() not in ("true", "false", "null"):
         return pl.col(text)  # Even if it is one of SQL's many keywords.
     try:
-        return pl.sql_expr(text.strip())
+        return pl.sql_expr(_USER.sub(lambda found: f'"{found[1]}"' if found[1] else found[0], text.strip()))
     except PolarsError as error:
         raise ValueError(f'the SQL "{text.strip()}" is wrong: {str(error).splitlines()[0]}') from None
 

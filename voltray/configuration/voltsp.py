@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import polars as pl
 
+from voltray.core.addresses import address
 from voltray.core.context import Context
 from voltray.core.errors import suggestion
 from voltray.core.formats.contract import Decode, Encode, Format
@@ -20,8 +21,12 @@ class NoEffect(NamedTuple):
     reason: str
 
 
-Translation = Callable[[Any], dict[str, Any]] | NoEffect
-"""Gives our settings for VoltSP's value, or raises a `ValueError`. If the first of them is set already, none apply."""
+class Refused(NamedTuple):
+    advice: str
+
+
+Translation = Callable[[Any, Collection[str]], dict[str, Any]] | NoEffect | Refused
+"""Gives our settings for VoltSP's value, knowing which others are set. If the first is set already, none apply."""
 
 READ_BY_APPLICATIONS = {("sink", "voltdb")}
 """Sections that look like a connector's, and that VoltSP's samples read in their own code."""
@@ -75,11 +80,9 @@ _FORMATS: dict[str, Any] = {
     "KafkaProtobuf": "protobuf",
     "KafkaJsonSchema": "json_schema",
 }
-_REGISTRY_FORMATS = ("avro", "protobuf", "json_schema")
-_REGISTRY = "schemaRegistryUrl"
 
 
-def _serializer(option: str, suffix: str, also: Mapping[str, Any], java_class: Any) -> dict[str, Any]:
+def _serializer(option: str, suffix: str, also: Mapping[str, Any], java_class: Any, _: object) -> dict[str, Any]:
     simple_name = str(java_class).rpartition(".")[2]
     name = simple_name.removesuffix(suffix)
     if name not in _LAYOUTS and name not in _FORMATS:
@@ -88,16 +91,29 @@ def _serializer(option: str, suffix: str, also: Mapping[str, Any], java_class: A
     return {option: NumberFormat(layout=_LAYOUTS[name]) if name in _LAYOUTS else _FORMATS[name], **also}
 
 
-def _no_java_handler(value: Any) -> dict[str, Any]:
-    raise ValueError('voltray does not run Java classes; give the pipeline "onError", with a deadLetter or a handler')
+def _url_of(server: Any, others: Collection[str]) -> dict[str, Any]:
+    secure = "ssl" in others
+    return {"url": f"{'https' if secure else 'http'}://{address(server, 443 if secure else 80)}/"}
 
 
+_NO_JAVA_HANDLER = Refused(
+    'voltray does not run Java classes; give the pipeline "onError", with a deadLetter or handler'
+)
+_WAITS = NoEffect("an outage is waited out, with backoff, however long it lasts")
+_MQTT: dict[str, Translation] = {
+    "connect": NoEffect("use keepAlive and, on a source, sessionExpiry"),
+    "reconnect": _WAITS,
+}
+_HTTP: dict[str, Translation] = {
+    "minimalProtocol": NoEffect("requests use HTTP/1.1"),
+    "shutdownGracePeriod": NoEffect("a stop waits for requests in flight, up to --stop-timeout"),
+    "socketOptions": NoEffect("the HTTP client sets up its own sockets"),
+}
 _TRANSLATIONS: dict[tuple[str, str], dict[str, Translation]] = {
     ("source", "kafka"): {
         "keyDeserializer": partial(_serializer, "key_format", "Deserializer", {}),
         # VoltSP's stages get the whole record, and ask it for its value.
         "valueDeserializer": partial(_serializer, "format", "Deserializer", {"envelope": True}),
-        _REGISTRY: lambda url: {_REGISTRY: url},
         "pollTimeout": NoEffect("records are passed on as soon as they arrive"),
         "maxCommitTimeout": NoEffect("a commit is retried until it succeeds"),
         "maxCommitRetries": NoEffect("a commit is retried until it succeeds"),
@@ -105,8 +121,13 @@ _TRANSLATIONS: dict[tuple[str, str], dict[str, Translation]] = {
     ("sink", "kafka"): {
         "keySerializer": partial(_serializer, "key_format", "Serializer", {}),
         "valueSerializer": partial(_serializer, "format", "Serializer", {}),
-        _REGISTRY: lambda url: {_REGISTRY: url},
     },
+    ("source", "mqtt"): _MQTT,
+    ("sink", "mqtt"): _MQTT | {"retry": _WAITS},
+    ("sink", "elastic"): {"retry": _WAITS},
+    ("sink", "file"): {"encoder": Refused('make the function the last processor, or give a "format"')},
+    ("sink", "http"): _HTTP | {"address": _url_of, "retryConfiguration": _WAITS},
+    ("resource", "http_client"): _HTTP,
 }
 
 
@@ -114,17 +135,5 @@ def translations(model: type[Options]) -> dict[str, Translation]:
     """VoltSP's options for a connector, less those that its model takes itself."""
     known = dict(_TRANSLATIONS.get((model.role, model.kind()), {}))
     if model.role in ("source", "processor", "emitter", "sink"):
-        known["exceptionHandler"] = _no_java_handler
+        known["exceptionHandler"] = _NO_JAVA_HANDLER
     return {key: how for key, how in known.items() if not model.by_field_name({key: 0}).keys() & model.model_fields}
-
-
-def with_registry(model: type[Options], settings: dict[str, Any]) -> dict[str, Any]:
-    """VoltSP gives the schema registry to the connector, and we to the formats that use it."""
-    if _REGISTRY not in settings or _REGISTRY not in translations(model):
-        return settings
-    url = settings.pop(_REGISTRY)
-    for option in ("format", "key_format"):
-        chosen = settings.get(option)
-        if isinstance(chosen, str) and chosen.replace("-", "_") in _REGISTRY_FORMATS:
-            settings[option] = {chosen: {_REGISTRY: url}}
-    return settings

@@ -9,11 +9,12 @@ from typing import Any
 from voltray.builder.pipeline import Pipeline
 from voltray.builder.streams import Stream
 from voltray.configuration.documents import Block, Place, each_item
-from voltray.configuration.resolving import load, options_from, settings_of
+from voltray.configuration.resolving import Resolver, load, options_from, settings_of
 from voltray.configuration.scripts import Scripts, is_code
 from voltray.configuration.sql import split_at_commas
 from voltray.core.destinations import Sink
 from voltray.core.errors import ConfigError, suggestion
+from voltray.core.options import O
 
 
 class Reading:
@@ -23,6 +24,7 @@ class Reading:
         self.scripts = Scripts(pipeline.config.placeholders)
         self.expand = pipeline.config.placeholders.expand
         self.sinks: dict[str, Sink] = {}
+        self.window_names: set[str] = set()
 
     @contextmanager
     def at(self, place: Place, subject: object = "") -> Iterator[None]:
@@ -43,6 +45,15 @@ class Reading:
         """The options that `kind: options`, or a kind alone, stands for."""
         kind, block = one_kind(role, value, place)
         return options_from(load(role, kind, block.places[kind]), settings_of(block, kind))
+
+    def checked(self, options: O) -> O:
+        """Options that are needed before the plan is made, or that would stand in it where errors lose their lines."""
+        resolver = Resolver(self.pipeline.config, self.pipeline.graph.resources)
+        resolver.problems.clear()  # Those of the configuration and the resources come with the plan.
+        checked = resolver.resolve_alone(options)
+        if checked is options:
+            raise ConfigError(*resolver.problems)
+        return checked
 
     def sink(self, value: Any, place: Place) -> Sink:
         """A sink, or the name of one under `sinks`."""

@@ -58,7 +58,7 @@ def json_schema() -> Json:
     shapes = {name: _any_of(_SCALAR, models.ref(model)) for name, model in SHAPES.items()}
     theirs: Json = {key: {} for key in (*VOLTSP_WINDOW_KEYS, *WINDOW_KEYS)}
     voltsp_windows = {
-        kind: _object(_Models().properties(SHAPES[shape]) | theirs | triggers) for kind, shape in VOLTSP_WINDOWS.items()
+        kind: _object(models.properties(SHAPES[shape]) | theirs | triggers) for kind, shape in VOLTSP_WINDOWS.items()
     }
     verbs = {
         "filter": _described(_ref("code"), "Keep the records for which SQL, or a function, is true."),
@@ -178,7 +178,7 @@ class _Models:
         }
 
     def ref(self, model: type[Options], further: Mapping[str, Json] = {}) -> Json:
-        name = f"{model.role}.{model.__name__}"
+        name = _name(model)
         if name not in self.definitions:
             self.definitions[name] = {}
             block = _object(self.properties(model) | dict(further)) | {"type": ["object", "null"]}
@@ -187,13 +187,19 @@ class _Models:
 
     def properties(self, model: type[Options]) -> dict[str, Json]:
         properties = {}
+        validators = (each.info for each in model.__pydantic_decorators__.field_validators.values())
+        respelled = {name for each in validators if each.mode != "after" for name in each.fields}
         for name, field in model.model_fields.items():
-            schema = _described(self._field(field), field.description)
+            schema = _described({} if name in respelled else self._field(field), field.description)
             first, *others = _spellings(name, field)
-            properties |= {first: schema} | dict.fromkeys(others, schema | {"doNotSuggest": True})
+            same = _ref(f"{_name(model)}/properties/{first}") if _name(model) in self.definitions else schema
+            properties |= {first: schema} | dict.fromkeys(others, same | {"doNotSuggest": True})
+        if "voltClientResource" in properties:  # Older VoltSP files give the resource's options in its place.
+            properties |= {key: {"doNotSuggest": True} for key in ("servers", "client")}
         for key, translation in voltsp.translations(model).items():
             idle = isinstance(translation, voltsp.NoEffect) and f"Has no effect: {translation.reason}."
-            properties[key] = {"description": idle or "As in VoltSP.", "doNotSuggest": True}
+            if not isinstance(translation, voltsp.Refused):
+                properties[key] = {"description": idle or "As in VoltSP.", "doNotSuggest": True}
         return properties
 
     def _field(self, field: FieldInfo) -> Json:
@@ -210,6 +216,10 @@ class _Models:
         adapter: TypeAdapter[Any] = TypeAdapter(field.rebuild_annotation(), config={"arbitrary_types_allowed": True})
         schema = adapter.json_schema(schema_generator=_Lenient)
         return {} if "$defs" in schema else _loosened(schema)
+
+
+def _name(model: type[Options]) -> str:
+    return f"{model.role}.{model.__name__}"
 
 
 def _spellings(name: str, field: FieldInfo) -> Iterable[str]:

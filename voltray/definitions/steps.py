@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Literal
 
 import polars as pl
-from polars.exceptions import PolarsError
 
 from voltray.builder.streams import OwnActors, Stream
-from voltray.configuration.documents import Block, Place
-from voltray.configuration.placeholders import Verbatim
+from voltray.configuration.documents import Block, Place, located
 from voltray.configuration.resolving import load, options_from, settings_of
 from voltray.configuration.scripts import INSTEAD_OF_JAVA, SCRIPT_KEYS, language_of
 from voltray.configuration.sql import sql_expression
 from voltray.core import registry
-from voltray.core.context import log
-from voltray.core.errors import ConfigError, suggestion
+from voltray.core.context import Context, log
+from voltray.core.errors import ConfigError, VoltrayError, suggestion, summary
 from voltray.core.expressions import require_row_wise
 from voltray.core.processors.frames import ExpressionProcessor, LookupProcessor
 from voltray.core.processors.functions import FunctionProcessor
+from voltray.core.sources import Assignment, Source
 from voltray.core.stages import Processor
 from voltray.definitions import windows
 from voltray.definitions.reading import Reading, mark, one_kind
@@ -32,10 +32,8 @@ VERBS = (
 STEP_KEYS = ("name", *OwnActors.__annotations__)
 """What may stand beside a processor's kind."""
 
-_TABLE_READERS: dict[str, Callable[[Path], pl.DataFrame]] = {
-    ".parquet": pl.read_parquet,
-    ".jsonl": lambda path: pl.read_ndjson(path, infer_schema_length=None),
-}
+_TABLE_FORMATS = ("csv", "jsonl", "parquet")
+_ROWS_AT_ONCE = 100_000
 
 
 def add_step(reading: Reading, stream: Stream[Any], item: Any, place: Place) -> Stream[Any]:
@@ -125,7 +123,7 @@ def _script(reading: Reading, language: str, code: Any, place: Place, use: str) 
         _require_one_parameter(function)
         options.put("function", function, place)
         return options_from(FunctionProcessor, options)
-    options.put("script", Verbatim(reading.scripts.javascript(code, place)), place)
+    options.put("script", reading.scripts.javascript(code, place), place)
     return options_from(load("processor", "javascript", place), options)  # type: ignore[no-any-return]
 
 
@@ -158,12 +156,37 @@ def _columns(reading: Reading, value: Any, place: Place) -> list[pl.Expr]:
 
 
 def _lookup(reading: Reading, settings: Block) -> Processor:
-    if isinstance(settings.get("table"), str):
-        path = Path(settings.place.file).parent / reading.expand(settings["table"])
-        if path.suffix not in _TABLE_READERS:
-            raise ValueError(f"a table is a list of rows, or a file that ends in {' or '.join(_TABLE_READERS)}")
+    table, place = settings.get("table"), settings.places.get("table", settings.place)
+    if isinstance(table, str):
+        path = Path(place.file).parent / reading.expand(table)
+        if path.suffix[1:].lower() not in _TABLE_FORMATS:
+            raise ValueError(f"a table is a list of rows, or a file that ends in .{', .'.join(_TABLE_FORMATS)}")
+        table = located({"file": {"path": str(path), "format": path.suffix[1:]}}, place)
+    if isinstance(table, Block) and list(table) == ["file"]:
+        source = reading.checked(reading.connector("source", table, place))
         try:
-            settings["table"] = _TABLE_READERS[path.suffix](path)
-        except (OSError, PolarsError) as error:
-            raise ValueError(f"cannot read {path}: {error}") from None
+            settings["table"] = _read_all(source)
+        except VoltrayError as error:
+            raise ValueError(str(error)) from None
     return options_from(LookupProcessor, settings)
+
+
+def _read_all(source: Source) -> pl.DataFrame:
+    """Through the file source, so that a table is read just as any other file is."""
+    context = Context(stage="lookup")
+    coordinator = source.coordinate(context, 1, exclusive=False)
+    files = coordinator.partitions() or []
+    starts = {file: bookmark.position for file, bookmark in coordinator.load(files).items()}
+    decoder, frames = source.decoder(context), []
+    with (
+        closing(coordinator),
+        closing(source.open(Assignment(starts, coordinator.for_reader(files)), context)) as reader,
+    ):
+        while len(reader.ended()) < len(files):
+            for result in map(decoder.decode, filter(len, reader.read(_ROWS_AT_ONCE, 0))):
+                for batch, (first, *_) in result.rejected:
+                    raise ValueError(f"row {batch.ids()[first.row]} of the table is bad: {summary(first.error)}")
+                frames += (batch.frame() for batch in result.batches)
+    if not frames:
+        raise ValueError("the table has no rows")
+    return pl.concat(frames, how="diagonal_relaxed")

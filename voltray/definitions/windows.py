@@ -10,15 +10,15 @@ import polars as pl
 from pydantic import TypeAdapter, ValidationError
 
 from voltray import agg
+from voltray.builder.graph import unused_name
 from voltray.builder.streams import Stream
 from voltray.configuration.documents import Block, Items, Place, each_item, located
-from voltray.configuration.resolving import Resolver, options_from, settings_of
+from voltray.configuration.resolving import options_from, settings_of
 from voltray.configuration.scripts import is_code
 from voltray.configuration.sql import split_at_commas, sql_expression
 from voltray.core.context import log
 from voltray.core.errors import ConfigError, suggestion
 from voltray.core.expressions import Selector
-from voltray.core.options import O
 from voltray.core.windows.aggregates import Aggregate
 from voltray.core.windows.shapes import CountWindow, SessionWindow, SlidingWindow, TumblingWindow, Window
 from voltray.definitions.reading import Reading
@@ -45,29 +45,23 @@ def add_window(reading: Reading, stream: Stream[Any], block: Block) -> Stream[An
     shapes = [key for key in block if key in SHAPES]
     if len(shapes) != 1:
         raise ValueError(f"a window has one of {', '.join(SHAPES)}")
-    window = _checked(reading, _shape(reading, block, shapes[0]))
-    store = None
+    window = store = None
+    with reading.at(block.place):
+        window = reading.checked(_shape(reading, block, shapes[0]))
     if block.get("store") is not None:
-        store = _checked(reading, reading.connector("store", block["store"], block.places["store"]))
+        with reading.at(block.places["store"]):
+            store = reading.checked(reading.connector("store", block["store"], block.places["store"]))
     keys = dict(_unique(_keys(reading, block)))
     aggregates = dict(_unique(_aggregates(reading, block)))
     try:
         durable = TypeAdapter(bool).validate_python(reading.expand(block.get("durable", True)))
     except ValidationError:
         raise ConfigError(f'{block.places["durable"]}: "durable" is true or false') from None
-    if len(reading.problems) > earlier:
-        raise ConfigError
+    if window is None or len(reading.problems) > earlier:
+        raise ConfigError  # With no problem of its own: it only leaves the window out.
     if reserved := aggregates.keys() & {"store", "durable"}:
         raise ValueError(f'an aggregate cannot be named "{reserved.pop()}"')
     return stream.key_by(**keys).window(window).aggregate(store=store, durable=durable, **aggregates)
-
-
-def _checked(reading: Reading, options: O) -> O:
-    """Validated now, because within the builder's emitter its errors would not know their lines."""
-    resolver = Resolver(reading.pipeline.config, reading.pipeline.graph.resources)
-    checked = resolver.resolve(options)
-    reading.problems += resolver.problems
-    return checked
 
 
 def _shape(reading: Reading, block: Block, shape: str) -> Window:
@@ -188,7 +182,9 @@ def add_voltsp_window(reading: Reading, stream: Stream[Any], kind: str, theirs: 
             elif key in _KEY_OPTIONS:
                 ours.put("keyBy", located({"key": value}, place), place)
             elif key in _CLIENT_OPTIONS:
-                ours.put("store", located({"voltdb": {"resource": value}}, place), place)
+                name = unused_name(reading.pipeline.graph.name, reading.window_names)
+                reading.window_names.add(name)
+                ours.put("store", located({"voltdb": {"resource": value, "name": name}}, place), place)
             elif key == "aggregateDefinition":
                 ours.put("aggregate", _listed_types(reading, settings_of(block, key)), place)
             elif key in WINDOW_KEYS:
