@@ -23,12 +23,15 @@ from voltray.actors.link import Question
 from voltray.actors.placement import Machine, Wish, place
 from voltray.actors.replica import ReplicaActor
 from voltray.core.context import log
-from voltray.engine.messages import Address
+from voltray.engine.messages import SUPERVISOR, Address
 
-_SECONDS_OF_SUSPICION = 90
+_FEW_ACTORS = 16
+_MOST_PINGS_A_SECOND = 250
+"""Reports pile up between pings, so a large job pays with later commits and not with the driver's one core."""
 _NO_RETRIES: dict[str, Any] = {"max_restarts": 0, "max_task_retries": 0, "enable_task_events": False}
 _RemoteNode = ray.remote(max_concurrency=4, **_NO_RETRIES)(NodeActor)
 _RemoteReplica = ray.remote(max_concurrency=10_000, **_NO_RETRIES)(ReplicaActor)
+_probe = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(lambda: None)
 
 
 @dataclass
@@ -52,7 +55,7 @@ class Fleet:
         self._on_mail = on_mail
         self._on_loss = on_loss
         self._actor_timeout = actor_timeout
-        self._losses: dict[str, float] = {}
+        self._probes: dict[str, Any] = {}
         shipped = (None, frozenset[str]()) if runtime.embedded() else (socket.gethostname(), shipping.users_modules())
         self._settings = Settings(("", 0), 1, log.getEffectiveLevel(), sys.path, *shipped)
 
@@ -70,7 +73,9 @@ class Fleet:
             if node["Alive"] and name not in draining:
                 unused = available.get(name, total)
                 free = {kind: min(amount, unused.get(kind, 0) + held[name][kind]) for kind, amount in total.items()}
-                suspect = name not in answering and time.monotonic() < self._losses.get(name, 0)
+                suspect = (
+                    name not in answering and name in self._probes and not ray.wait([self._probes[name]], timeout=0)[0]
+                )
                 machines.append(Machine(name, node["NodeManagerAddress"], total.get("CPU", 0), free, suspect))
         return machines
 
@@ -126,18 +131,22 @@ class Fleet:
         return True
 
     def lose(self, member: Member) -> bool:
-        """Discard an actor that has failed, which its machine may have caused."""
+        """Discard an actor that has failed, and suspect its machine until that has run something for us."""
         with self.lock:
-            if member.machine and self.has(member):
-                self._losses[member.machine] = time.monotonic() + _SECONDS_OF_SUSPICION
+            if member.machine and self.has(member) and not runtime.embedded():
+                there = NodeAffinitySchedulingStrategy(member.machine, soft=False)
+                self._probes[member.machine] = _probe.options(scheduling_strategy=there).remote()
             return self.discard(member)
 
     def _listen(self, member: Member) -> None:
         timeout = None  # Placing and starting an actor can take any time.
         try:
             while True:
-                for item in pickle.loads(ray.get(member.actor.collect.remote(), timeout=timeout)):
+                items = pickle.loads(ray.get(member.actor.collect.remote(), timeout=timeout))
+                for item in items:
                     self._hear(member, item)
+                if len(self.members) > _FEW_ACTORS and all(map(_can_wait, items)):
+                    time.sleep(min(PING_SECONDS, len(self.members) / _MOST_PINGS_A_SECOND))
                 timeout = PING_SECONDS + self._actor_timeout
         except GetTimeoutError:
             reason = f"has not answered for {self._actor_timeout:g} s"
@@ -160,6 +169,11 @@ class Fleet:
             member.machine, member.arrived = item.machine, True
         elif isinstance(item, Question):
             threading.Thread(target=_answer, args=(member.actor, item), daemon=True).start()
+
+
+def _can_wait(item: Any) -> bool:
+    """Records for a sink in the driver cannot, since their sender waits for credit."""
+    return item.address == SUPERVISOR if isinstance(item, Mail) else not isinstance(item, Question)
 
 
 def _answer(actor: Any, question: Question) -> None:

@@ -67,8 +67,8 @@ def place(
             continue
         ranks = {
             machine.id: (
-                machine.suspect,
                 not senders[machine.id],
+                machine.suspect,
                 of_stage[wish.address.stage, machine.id] / machine.cpus,
                 -senders[machine.id],
                 machine.id != was_on,

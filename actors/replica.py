@@ -83,9 +83,10 @@ class ReplicaActor:
     def _work(self, processor: Any, context: Any) -> None:
         from voltray.actors.pools import serve
         from voltray.core.batch import dumps
-        from voltray.core.context import log
+        from voltray.core.context import log, running
         from voltray.engine.messages import Failed
 
+        running.context = context
         try:
             stage: Stage = context.retrying(partial(processor.open, context))
         except BaseException as error:

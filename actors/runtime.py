@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 
 import ray
 from ray import _raylet
-from ray._private import node, ray_constants, services, utils
+from ray._private import node, ray_constants, services, utils, worker
 
 from voltray.core.context import log
 from voltray.core.errors import ConfigError, VoltrayError
@@ -50,10 +50,16 @@ def connect(address: str | None) -> None:
             # Ray would turn SIGTERM into an exit without draining.
             undo.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         address = address or os.environ.get("RAY_ADDRESS") or _cluster_of_this_machine() or "local"
+        # Even with log_to_driver off, Ray would print its notices on standard output, among the records.
+        worker.print_to_stdstream = _log_notice
         if address == "local":
             _embed()
         else:
             _join(address)
+
+
+def _log_notice(data: Any, ignore_prefix: bool) -> None:
+    log.debug("Ray: %s", "\n".join(data["lines"]))
 
 
 def _cluster_of_this_machine() -> str | None:

@@ -1,8 +1,7 @@
 """Checks rendered RayJobs against KubeRay's definition of that resource, unknown fields included.
 
-helm template x cluster-configs/helm/voltray -f values.yaml | python cluster-configs/helm/validate.py ray.io_rayjobs.yaml
-
-A cluster gives the definition: kubectl get crd rayjobs.ray.io -o yaml
+kubectl get crd rayjobs.ray.io -o yaml > rayjobs.yaml
+helm template x cluster-configs/helm/voltray -f values.yaml | python cluster-configs/helm/validate.py rayjobs.yaml
 """
 
 import sys

@@ -152,7 +152,10 @@ class _Scorer(Stage):
             framed = framed.without(list(rejections))
             inputs = inputs.drop_nulls()
         if len(framed):
-            result.add(framed.with_data(framed.frame().with_columns(model.score(inputs))))
+            began = self._context.clock.monotonic()
+            scores = model.score(inputs)
+            self._context.observe("model_seconds", self._context.clock.monotonic() - began)
+            result.add(framed.with_data(framed.frame().with_columns(scores)))
         return result
 
     def _look_for_new_model(self) -> None:

@@ -96,7 +96,7 @@ def _block(column: pl.Series, port: Port) -> Tensor:
 
 
 def to_column(tensor: Tensor, lengths: NDArray[np.int64] | None = None) -> pl.Series:
-    """A value or nested list for each row of the tensor; or, with `lengths`, a list of that many rows for each record."""
+    """A value or nested list for each row of the tensor; with `lengths`, a list of that many rows for each record."""
     flat = tensor.reshape(-1)
     values = pa.array(flat.astype(np.float32) if flat.dtype == np.float16 else flat)
     for depth in range(tensor.ndim - 1, 0, -1):

@@ -27,7 +27,8 @@ def directly(path, **feed):
 
 def test_several_inputs_and_outputs_equal_the_runtime_called_directly(export):
     path = export(
-        """m (float[n, 3] x, int64[n] bonus, string[n] tag) => (float[n, 2] y, int64[n, 1] best, string[n] same, int64[n] twice) {
+        """m (float[n, 3] x, int64[n] bonus, string[n] tag)
+          => (float[n, 2] y, int64[n, 1] best, string[n] same, int64[n] twice) {
             y = MatMul(x, w)
             best = ArgMax<axis = 1>(y)
             same = Identity(tag)

@@ -14,6 +14,7 @@ from voltray.engine.status import Status
 _BUSY_ENOUGH_TO_GROW = 0.25
 """Busy time leaves out reading and sending, so a node with no time to spare may show well under 1."""
 _BUSY_AFTER_SHRINKING = 0.4
+_WORTHWHILE_SHRINKING = 0.75
 _INTERVALS_TO_CATCH_UP = 6
 _CALM_INTERVALS = 6
 _MOST_CALM_INTERVALS = 96
@@ -102,7 +103,7 @@ class Autoscaler:
         self._calm = [*self._calm, busy][-self._calm_needed :]
         if len(self._calm) == self._calm_needed:
             needed = max(self.least, math.ceil(now.sources * max(self._calm) / _BUSY_AFTER_SHRINKING))
-            if needed < now.sources:
+            if needed <= now.sources * _WORTHWHILE_SHRINKING:
                 self.wanted, self._shrank_at, self._calm = needed, now.seconds, []
 
     def _grow(self, now: Reading, rate: float) -> None:
