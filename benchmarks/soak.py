@@ -36,7 +36,9 @@ def sample(readings, broker):
             if process.pid != broker and process.name() != "sh":
                 name = f"{'driver' if process is driver else process.name()} {process.pid}"
                 # Ray's store is shared memory, whose pages count once they have been touched.
-                status = dict(line.split(":") for line in Path(f"/proc/{process.pid}/status").read_text().splitlines())
+                status = dict(
+                    line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines()
+                )
                 private, shared = (int(status[field].split()[0]) / 1024 for field in ("RssAnon", "RssShmem"))
                 readings[name].append((private, shared, process.num_fds()))
 

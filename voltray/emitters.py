@@ -7,7 +7,9 @@ from voltray.core import registry
 
 if TYPE_CHECKING:
     from voltray.connectors.batching import BatchingEmitter
+    from voltray.connectors.voltdb.emitter import VoltdbProcedureEmitter
 
     batching = BatchingEmitter
+    voltdb_procedure = VoltdbProcedureEmitter
 
 __getattr__ = partial(registry.attribute, "emitter")

@@ -48,6 +48,8 @@ def _rejoin(pieces: list[Batch]) -> list[Batch]:
 
 def each(function: Callable[[Any], Any], items: list[Any]) -> tuple[list[Any], list[Rejection]]:
     """Call `function` once for each item. Returns the results of the calls that worked, and the others' errors."""
+    if hasattr(function, "try_each"):  # A script, whose calls are dear, takes them all at once.
+        return function.try_each(items)  # type: ignore[no-any-return]
     results: list[Any] = []
     rejections: list[Rejection] = []
     calls = map(function, items)
