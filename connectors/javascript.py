@@ -16,6 +16,7 @@ from pydantic import Field, model_validator
 from voltray.core.batch import Batch, Rejection, Result
 from voltray.core.context import Context
 from voltray.core.formats.json import encode_json_value
+from voltray.core.isolate import each
 from voltray.core.options import REQUIRED
 from voltray.core.processors.functions import FunctionProcessor, split
 from voltray.core.records import Record, SendTo
@@ -143,7 +144,7 @@ class _Engine:
 
 def _packed(value: Any) -> Any:
     if type(value) is Record:
-        headers = value.headers and [(name, _packed(each)) for name, each in value.headers]
+        headers = value.headers and [(name, _packed(header)) for name, header in value.headers]
         parts = value.timestamp, value.topic, value.partition, value.offset
         return "record", _packed(value.value), _packed(value.key), headers, *parts
     if value is None or type(value) in (str, dict):
@@ -160,7 +161,7 @@ def _unpacked(packed: list[Any], cause: Any) -> Any:
         case ["list", records]:
             return [_unpacked(record, cause) for record in records]
         case ["record", value, key, headers, *parts]:
-            headers = headers and [(name, _unpacked(each, cause)) for name, each in headers]
+            headers = headers and [(name, _unpacked(header, cause)) for name, header in headers]
             record = Record(_unpacked(value, cause), _unpacked(key, cause), headers, *parts)
             return record.replace(origin=cause.origin) if type(cause) is Record else record
     return packed[1]
@@ -186,6 +187,16 @@ class ScriptFunction:
 
     def call_each(self, rows: list[Any]) -> list[Any]:
         return self._results(rows, "map")
+
+    def try_each(self, rows: list[Any]) -> tuple[list[Any], list[Rejection]]:
+        """Serves `isolate.each`."""
+        try:
+            outputs, rejections = self._engine.run(rows, "map")
+        except (ScriptError, JSEvalException, TypeError, ValueError):
+            # Some record ran out of time or cannot cross, and only single calls can tell which.
+            return each(self.__call__, rows)
+        bad = {rejection.row for rejection in rejections}
+        return [output for row, output in enumerate(outputs) if row not in bad], rejections
 
     def _results(self, inputs: list[Any], use: str) -> list[Any]:
         outputs, rejections = self._engine.run(inputs, use)

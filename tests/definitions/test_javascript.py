@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -67,3 +68,10 @@ VALUES = st.recursive(
 def test_values_cross_both_ways_unchanged(records):
     records = [*records, 2**53 + 1, {"id": -(2**63)}, ["bytes", "AA=="], json.dumps('"); throw 1; ("')]
     assert through("value => value", records) == (records, {})
+
+
+@pytest.mark.parametrize("fault", ["null.field", "(c => c.self = c)({})"])
+def test_a_script_in_an_option_loses_only_its_bad_records(results, fault):
+    source = f"{{generate: {{generator: 'n => n == 1 ? {fault} : n', maxEventCount: 3}}}}"
+    found = results(f"source: {source}\nsink: memory\nonError: {{deadLetter: memory}}")
+    assert (found["memory"], [letter.position for letter in found["dead_letter"]]) == ([0, 2], [1])

@@ -39,7 +39,7 @@ def load_pipeline(
     place = ""
     if target is None:
         key = _DEFINITION_FILE if configuration.get(_DEFINITION_FILE) else "className"
-        target, place = configuration.get(key, ""), f"{configuration.place(key)}: "
+        target, place = str(configuration.get(key, "")), f"{configuration.place(key)}: "
     if not target:
         meant = difflib.get_close_matches("className", map(str, configuration.data), n=1, cutoff=0.7)
         if meant and meant != ["className"]:
@@ -52,8 +52,8 @@ def load_pipeline(
             return load_definition(target, configuration)
     with _users_code(configuration):
         try:
-            module, name = _import(target)
-            return _build(_definition(module, name), module.__name__.rpartition(".")[2], configuration)
+            module, attribute = _import(target)
+            return _build(_definition(module, attribute), module.__name__.rpartition(".")[2], configuration)
         except StartedWhileLoading as started:
             return _build(started.args[0], "", configuration)
         except _NotFound as missing:

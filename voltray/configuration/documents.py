@@ -103,13 +103,13 @@ for _kind, _pattern in {
     "float": r"-?(?:(?:0|[1-9][0-9]*)?\.[0-9]+|(?:0|[1-9][0-9]*)(?=[eE]))(?:[eE][-+]?[0-9]+)?|-?\.inf|\.nan",
     "merge": r"<<",
 }.items():
-    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(f"(?:{_pattern})$"), None)  # type: ignore[no-untyped-call]
+    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(f"(?:{_pattern})$"), None)
 
 
 def scalar(text: str) -> Any:
     """Text from a command line as the number or truth value that it would be in a file, or else as it is."""
     loader = _Loader("")
-    tag = loader.resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
+    tag = loader.resolve(yaml.ScalarNode, text, (True, False))
     typed = tag.removeprefix(_TAG) in ("bool", "int", "float")
     return loader.construct_object(yaml.ScalarNode(tag, text)) if typed else text
 

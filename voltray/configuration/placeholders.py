@@ -51,7 +51,8 @@ class Placeholders:
         return expanded
 
     def _expand_text(self, text: str) -> Any:
-        parts, done, length = [], 0, 0
+        parts: list[str] = []
+        done = length = 0
         while (start := text.find("${", done)) >= 0:
             end = _end_of_placeholder(text, start)
             if end is None:

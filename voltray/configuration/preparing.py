@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -160,6 +160,6 @@ def _inner(kinds: list[Any]) -> Any:
     """The type of the items of a list, or of the values of a mapping."""
     for kind in kinds:
         origin = typing.get_origin(kind)
-        if isinstance(origin, type) and origin is not Callable and (arguments := typing.get_args(kind)):
+        if origin in (list, tuple, dict, Sequence, Mapping) and (arguments := typing.get_args(kind)):
             return arguments[0] if origin is tuple else arguments[-1]
     return Any

@@ -81,7 +81,7 @@ class Resolver:
         listed = {name: (model, block) for name, model, block in listed_resources(configuration.data, self.problems)}
         for name in dict.fromkeys([*listed, *resources]):
             model, block = listed.get(name, (None, Block()))
-            resource = resources.get(name) or (model and model())
+            resource = resources.get(name) or (model() if model else None)
             if resource is None and name not in listed:
                 self.problems.append(f'the configuration has no resource "{name}"{suggestion(name, listed)}')
             if resource is None or (checked := self._validate(resource, block, {})) is resource:
@@ -152,8 +152,8 @@ class Resolver:
             return options if excused else checked
         except ValidationError as invalid:
             errors = invalid.errors(include_url=False)
-        except TypeError as error:  # Pydantic lets a validator's pass, as when a table's rows cannot share columns.
-            self.problems.append(f'{options._place}: {options.role} "{options.kind()}": {error}')
+        except TypeError as unfit:  # Pydantic lets a validator's pass, as when a table's rows cannot share columns.
+            self.problems.append(f'{options._place}: {options.role} "{options.kind()}": {unfit}')
             return options
         said = set()
         for error in errors:

@@ -85,7 +85,7 @@ def _name(reading: Reading, document: Block) -> None:
 
 def _resources(reading: Reading, document: Block) -> None:
     for name, model, settings in listed_resources(document, reading.problems):
-        reading.pipeline.configure_resource(name, model and options_from(model, settings))
+        reading.pipeline.configure_resource(name, options_from(model, settings) if model else None)
 
 
 def _named_sinks(reading: Reading, document: Block) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from pydantic.alias_generators import to_camel, to_snake
@@ -98,13 +99,15 @@ def _add_emitter(reading: Reading, stream: Stream[Any], value: Any, place: Place
         add_flow(reading, after, flow)
 
 
-def _triggered_streams(reading: Reading, stream: Stream[Any], kind: str, settings: Block) -> Any:
+def _triggered_streams(
+    reading: Reading, stream: Stream[Any], kind: str, settings: Block
+) -> Callable[[Any], Stream[Any]]:
     """A function from a trigger, as it was written, to its stream."""
     with reading.at(settings.place, kind):
         if kind in VOLTSP_WINDOWS:
             results = add_voltsp_window(reading, stream, kind, settings)
             mark(stream, settings.place)
-            return lambda trigger: _trigger(trigger, (AT_WINDOW_END,)) and results
+            return lambda trigger: {AT_WINDOW_END: results}[_trigger(trigger, (AT_WINDOW_END,))]
         model = _emitter_model(kind, settings.place)
         emitting = stream.terminate_with_emitter(options_from(model, settings))
         return lambda trigger: emitting.emit(_trigger(trigger, model.triggers))

@@ -28,8 +28,9 @@ from voltray.definitions.windows import SHAPES, VOLTSP_WINDOW_KEYS, VOLTSP_WINDO
 Json = dict[str, Any]
 
 _TEXT = {"type": "string"}
+_SCALAR = {"type": ["string", "number", "boolean"]}
 _PLACEHOLDER = {"type": "string", "pattern": r"\$\{"}
-_ALSO_SPELLED = {
+_ALSO_SPELLED: dict[str, Json] = {
     "integer": {"type": "string", "pattern": r"^[-+]?[\d_]+$"},
     "number": {"type": "string", "pattern": r"^[-+]?[\d_.eE+-]+$"},
     "boolean": {"enum": ["true", "false", "yes", "no", "on", "off"]},
@@ -74,7 +75,7 @@ def json_schema() -> Json:
     }
     emitters = models.installed("emitter", triggers) | voltsp_windows
     level = _loosened({"enum": list(LEVELS)})
-    top = {
+    top: dict[str, Json] = {
         "$schema": _TEXT,
         "version": {"enum": [1, "1", "1.0"]},
         "name": _described(_SCALAR, "By default the file's name."),
@@ -108,9 +109,6 @@ def json_schema() -> Json:
     }
 
 
-_SCALAR = {"type": ["string", "number", "boolean"]}
-
-
 def _ref(name: str) -> Json:
     return {"$ref": f"#/$defs/{name}"}
 
@@ -132,7 +130,7 @@ def _list_or_one(item: Json) -> Json:
 
 
 def _one_kind(kinds: Mapping[str, Json], beside: Mapping[str, Json] = {}) -> Json:
-    block = _object({**kinds, **beside}) | {"oneOf": [{"required": [kind]} for kind in kinds] or [False]}
+    block = _object({**kinds, **beside}) | {"oneOf": [{"required": [kind]} for kind in kinds]}
     return _any_of(block, {"enum": list(kinds)})
 
 
@@ -166,7 +164,7 @@ class _Models:
 
     def installed(self, role: str, further: Mapping[str, Json] = {}) -> dict[str, Json]:
         """Each kind in every spelling. One whose extra is missing takes any options."""
-        kinds = {}
+        kinds: dict[str, Json] = {}
         for name in sorted(registry.installed(role)):
             try:
                 schema = self.ref(registry.load(role, name), further)
@@ -186,7 +184,7 @@ class _Models:
         return _ref(name)
 
     def properties(self, model: type[Options]) -> dict[str, Json]:
-        properties = {}
+        properties: dict[str, Json] = {}
         validators = (each.info for each in model.__pydantic_decorators__.field_validators.values())
         respelled = {name for each in validators if each.mode != "after" for name in each.fields}
         for name, field in model.model_fields.items():

@@ -177,7 +177,8 @@ def _read_all(source: Source) -> pl.DataFrame:
     coordinator = source.coordinate(context, 1, exclusive=False)
     files = coordinator.partitions() or []
     starts = {file: bookmark.position for file, bookmark in coordinator.load(files).items()}
-    decoder, frames = source.decoder(context), []
+    decoder = source.decoder(context)
+    frames: list[pl.DataFrame] = []
     with (
         closing(coordinator),
         closing(source.open(Assignment(starts, coordinator.for_reader(files)), context)) as reader,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+from collections.abc import Callable
 from typing import Any
 
 import polars as pl
@@ -129,7 +130,7 @@ def _aggregate(text: Any) -> tuple[str | None, Aggregate]:
         texts = [] if inside.strip() == "*" else split_at_commas(inside)
     except ValueError:
         raise ValueError(one_call) from None
-    function = agg.distinct_count if distinct else _AGGREGATES[name]
+    function: Callable[..., Aggregate] = agg.distinct_count if distinct else _AGGREGATES[name]
     signature = inspect.signature(function)
     try:
         given = signature.bind(*texts).arguments
