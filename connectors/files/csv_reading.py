@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from voltray.connectors.files.csv import CsvFormat
 
 SAMPLE_LINES = 20_000
-_SAMPLE_BYTES = 8 * 2**20
+_SAMPLE_BYTES = 3 * 2**20
 _SAMPLE_SECONDS = 1.0
 _LAYOUT_LINES = 200
 _LAYOUT_BYTES = 2**18

@@ -9,11 +9,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import Any, BinaryIO, Protocol
 
 import polars as pl
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from voltray.connectors.files.disk import replace_file, sync
 from voltray.core.errors import VoltrayError
@@ -21,6 +20,8 @@ from voltray.core.errors import VoltrayError
 SPOOL_SUFFIX = ".spool-1"
 """The number is the version of the format: Arrow IPC streams, one after another."""
 _ROW_GROUP_BYTES = 32 * 2**20
+Encoded = pl.DataFrame | list[Any]
+"""What a sink's encoder made: a frame for CSV and Parquet, and a list for lines."""
 
 
 class Misfit(Exception):
@@ -34,7 +35,7 @@ class Output(ABC):
         self.size = self._synced = os.fstat(self._file.fileno()).st_size
 
     @abstractmethod
-    def append(self, frame: pl.DataFrame, room: int | None) -> bool:
+    def append(self, records: Encoded, room: int | None) -> bool:
         """Add the rows, unless they would take more than `room` bytes. May raise `Misfit`."""
 
     def _append(self, data: bytes | pa.Buffer, room: int | None) -> bool:
@@ -66,27 +67,7 @@ class Text(Protocol):
 
     def header(self) -> bytes: ...
 
-    def text(self, frame: pl.DataFrame) -> bytes | pa.Buffer: ...
-
-
-class Lines:
-    """For a frame of one binary column. A record that ends in the delimiter gets no second one."""
-
-    def __init__(self, delimiter: bytes) -> None:
-        self._delimiter = delimiter
-
-    def header(self) -> bytes:
-        return b""
-
-    def text(self, frame: pl.DataFrame) -> bytes | pa.Buffer:
-        lines = frame.to_series()
-        if self._delimiter and lines.bin.ends_with(self._delimiter).any():
-            lines = pl.Series([line.removesuffix(self._delimiter) for line in lines.to_list()], dtype=pl.Binary)
-        array = lines.to_arrow()
-        whole = pa.LargeListArray.from_arrays(
-            [0, len(array) + 1], pa.concat_arrays([array, pa.array([b""], array.type)])
-        )
-        return pc.binary_join(whole, pa.scalar(self._delimiter, array.type))[0].as_buffer()
+    def text(self, records: Any, /) -> bytes: ...
 
 
 class TextOutput(Output):
@@ -98,10 +79,10 @@ class TextOutput(Output):
         ending = os.pread(self._file.fileno(), len(delimiter), max(0, self.size - len(delimiter)))
         self._gap = delimiter if self.size and not gzipped and ending != delimiter else b""
 
-    def append(self, frame: pl.DataFrame, room: int | None) -> bool:
-        data = self._text.text(frame)
+    def append(self, records: Encoded, room: int | None) -> bool:
+        data = self._text.text(records)
         if before := self._gap if self.size else self._text.header():
-            data = before + bytes(data)
+            data = before + data
         # Each write is a gzip member of its own, so the file is whole after every one.
         if appended := self._append(gzip.compress(data, 1) if self._gzipped else data, room):
             self._gap = b""
@@ -188,8 +169,9 @@ class ParquetOutput(Output):
             schema if self._schema is None else pa.unify_schemas([self._schema, schema], promote_options="permissive")
         )
 
-    def append(self, frame: pl.DataFrame, room: int | None) -> bool:
-        table, schema = frame.to_arrow(), self._schema
+    def append(self, records: Encoded, room: int | None) -> bool:
+        assert isinstance(records, pl.DataFrame)
+        table, schema = records.to_arrow(), self._schema
         if schema is None or table.schema != schema:
             try:
                 schema = self._widened(table.schema)

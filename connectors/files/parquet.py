@@ -70,4 +70,4 @@ def _as_frame(batch: pa.RecordBatch, schema: pl.Schema | None) -> pl.DataFrame:
         return pl.DataFrame(batch)
     # Arrow refuses a cast that loses anything, where Polars would turn 1.9 into 1.
     wanted = pl.DataFrame(schema=schema).to_arrow().schema
-    return pl.DataFrame(batch.select(list(schema)).cast(wanted)).cast(dict(schema))
+    return pl.DataFrame(batch.select(list(schema)).cast(wanted)).cast(schema)

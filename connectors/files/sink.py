@@ -11,6 +11,7 @@ from pydantic import AliasChoices, Field, model_validator
 
 from voltray.connectors.files.csv import CsvFormat
 from voltray.connectors.files.csv_writing import RowEncoder
+from voltray.connectors.files.line_writing import LineEncoder
 from voltray.connectors.files.parquet import ParquetFormat
 from voltray.connectors.files.values import FullPath, Size
 from voltray.connectors.files.writers import FolderWriter, SingleFileWriter
@@ -18,7 +19,6 @@ from voltray.core.batch import Batch
 from voltray.core.context import Context
 from voltray.core.destinations import Sink, Writer
 from voltray.core.formats.contract import FormatChoice, chosen
-from voltray.core.formats.plain import encoder_for
 from voltray.core.options import REQUIRED
 from voltray.core.values import AnyCase, Duration
 
@@ -48,8 +48,7 @@ class FileOptions(Sink):
             return _as_columns
         if isinstance(self.format, CsvFormat):
             return RowEncoder(self.format).cells
-        encode = encoder_for(self.format, context)
-        return lambda batch: batch.with_data(pl.Series("line", encode(batch.values()), dtype=pl.Binary).to_frame())
+        return LineEncoder(self.format, self.delimiter, context)
 
 
 def _has_no_fields(dtype: Any) -> bool:

@@ -13,6 +13,7 @@ import polars as pl
 import pyarrow as pa
 
 from voltray.connectors.files.lines import Unreadable
+from voltray.core.context import log
 
 _NO_VALUE = ["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N"]
 _TRUTH = {"true": True, "false": False, "yes": True, "no": False, "y": True, "n": False, "1": True, "0": False}
@@ -25,6 +26,9 @@ _NUMBER = {
 }
 _CODE = r"^-?0[0-9]|^\+[0-9 ]{7,}$"
 """Digits that a number would not keep: a postal code, a telephone number."""
+_WHOLE = r"^-?(?:0|[1-9][0-9]{0,17})$"
+_ACCOUNTANTS_MINUS = r"^\(([0-9.,]+[.,][0-9]+)\)$|^([0-9.,]+[.,][0-9]+)-$"
+_SPREADSHEET_ERROR = r"^#(?:DIV/0!|VALUE!|REF!|NUM!|NULL!|NAME\?)$"
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 _DATES = (
     r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
@@ -74,7 +78,7 @@ def _plain_numbers(texts: pl.Series, mark: str) -> pl.Series:
 
 def _filled(texts: pl.Series) -> pl.Series:
     """Trimmed, and null where a cell says that it has no value."""
-    texts = texts.str.strip_chars()
+    texts = texts.str.strip_chars().str.replace(_ACCOUNTANTS_MINUS, "-$1$2")
     return pl.select(pl.when(~texts.is_in(_NO_VALUE)).then(texts)).to_series()
 
 
@@ -149,15 +153,23 @@ class _Evidence:
 
     def __init__(self, texts: pl.Series, numbers: Sequence[int], dtype: Any) -> None:
         self.name = texts.name
-        self._cells = _filled(texts.alias(""))
+        self._cells = texts.alias("")
         self._numbers = numbers
-        self._texts = self._cells.drop_nulls()
+        self._inferred = dtype is None
         self.marks: set[str] = set()
         """The decimal marks under which the most cells are numbers."""
         self.orders: set[bool] = set()
         """The values of `day_first` under which the most cells are dates."""
         self._disputed: str | None = None
         self.dtype = dtype if dtype is not None else pl.String
+        if dtype == pl.String:
+            return
+        if self._cells.null_count() < len(texts) and self._cells.str.contains(_WHOLE).all():
+            self.dtype = pl.Int64 if dtype is None else dtype
+            return
+        self._cells = _filled(self._cells)
+        # A failed formula is a bad record, and no reason to take its column for text.
+        self._texts = self._cells.filter(~self._cells.str.contains(_SPREADSHEET_ERROR))
         if len(self._texts):
             if dtype is None or dtype.is_numeric():
                 self._weigh_numbers(dtype is None)
@@ -165,14 +177,18 @@ class _Evidence:
                 self._weigh_dates(dtype is None)
             if dtype is None and self._texts.str.to_lowercase().is_in(["true", "false"]).all():
                 self.dtype = pl.Boolean
-        self._inferred = dtype is None
 
     def _weigh_numbers(self, infer: bool) -> None:
         fitting = {mark: int(self._texts.str.contains(pattern).sum()) for mark, pattern in _NUMBER.items()}
         most = max(fitting.values())
+        if infer and most < len(self._texts):
+            if most * 2 > len(self._texts):
+                odd = self._texts.filter(~self._texts.str.contains(_NUMBER[max(fitting, key=fitting.__getitem__)]))[0]
+                log.warning("%s, so this column of numbers is read as text; a schema sets its type", self._quoting(odd))
+            return
         if infer:
             too_long = self._texts.str.contains("^-?[0-9]+$") & self._texts.cast(pl.Int64, strict=False).is_null()
-            if most < len(self._texts) or too_long.any() or self._texts.str.contains(_CODE).any():
+            if too_long.any() or self._texts.str.contains(_CODE).any():
                 return
             self.dtype = pl.Float64
         self.marks = {mark for mark, count in fitting.items() if count == most}
@@ -214,9 +230,11 @@ class _Evidence:
             dtype = dtype if whole.has_nulls() else pl.Int64
         return Column(self.name, dtype, mark, day_first)
 
+    def _quoting(self, text: str | None) -> str:
+        return f'on line {self._numbers[self._cells.index_of(text) or 0]}, "{self.name}" is {str(text)[:80]!r}'
+
     def _ambiguous(self, reason: str) -> Unreadable:
-        line = self._numbers[self._cells.index_of(self._disputed) or 0]
-        return Unreadable(f'on line {line}, "{self.name}" is {self._disputed!r}, {reason}')
+        return Unreadable(f"{self._quoting(self._disputed)}, {reason}")
 
 
 def choose_columns(

@@ -13,13 +13,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import polars as pl
-
 from voltray.connectors.files.csv import CsvFormat
 from voltray.connectors.files.csv_writing import ESCAPED_FORMULA, RowEncoder
 from voltray.connectors.files.dialect import Dialect
 from voltray.connectors.files.disk import make_folder
-from voltray.connectors.files.outputs import SPOOL_SUFFIX, Lines, Misfit, Output, ParquetOutput, TextOutput, spool_of
+from voltray.connectors.files.line_writing import Lines, divisible
+from voltray.connectors.files.outputs import SPOOL_SUFFIX, Encoded, Misfit, Output, ParquetOutput, TextOutput, spool_of
 from voltray.connectors.files.parquet import ParquetFormat
 from voltray.core.batch import Batch, Rejection
 from voltray.core.context import Context, log
@@ -31,7 +30,7 @@ from voltray.core.values import seconds
 if TYPE_CHECKING:
     from voltray.connectors.files.sink import FileOptions, FileSink, SingleFileSink
 
-_PASSING_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE)
+_PASSING_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE)
 _PARQUET_INTERVAL = "5m"
 _LONGEST_PREFIX_BYTES = 100
 _HEADER_BYTES = 2**20
@@ -46,7 +45,7 @@ class _FileWriter(Writer):
         self._lock = threading.RLock()
 
     @abstractmethod
-    def _put(self, frame: pl.DataFrame) -> list[Rejection]: ...
+    def _put(self, records: Encoded) -> list[Rejection]: ...
 
     def _open(self, path: Path, keep_rows: bool = False) -> Output:
         sink = self._options
@@ -54,7 +53,7 @@ class _FileWriter(Writer):
         if isinstance(sink.format, ParquetFormat):
             return ParquetOutput(path, sink.format.compression, keep_rows)
         delimiter = sink.delimiter.encode()
-        return TextOutput(path, self._rows or Lines(delimiter), sink.compression == "gzip", delimiter)
+        return TextOutput(path, self._rows or Lines(), sink.compression == "gzip", delimiter)
 
     @contextmanager
     def _on_disk(self) -> Iterator[None]:
@@ -69,17 +68,18 @@ class _FileWriter(Writer):
                 raise kind(f"cannot write to {self._place}: {error.strerror or error}") from None
 
     def write(self, batch: Batch) -> Sequence[Rejection]:
-        frame, strays = self._rows.aligned(batch.frame(), batch.note) if self._rows else (batch.frame(), [])
+        records: Encoded = batch.frame() if batch.columnar else batch.rows()
+        records, strays = self._rows.aligned(batch.frame(), batch.note) if self._rows else (records, [])
         with self._on_disk():
-            misfits = self._put(frame) if len(frame) else []
+            misfits = self._put(records) if len(records) else []
             if self._output:
                 self._output.sync()
         return strays or misfits  # Only CSV has the first, and only Parquet the second.
 
-    def _in_halves(self, frame: pl.DataFrame) -> list[Rejection]:
-        half = len(frame) // 2
-        first = self._put(frame[:half])
-        return first + [Rejection(row + half, error) for row, error in self._put(frame[half:])]
+    def _in_halves(self, records: Encoded) -> list[Rejection]:
+        half = len(records) // 2
+        first = self._put(records[:half])
+        return first + [Rejection(row + half, error) for row, error in self._put(records[half:])]
 
     def _finish(self) -> None:
         if self._output:
@@ -148,19 +148,19 @@ class FolderWriter(_FileWriter):
         except VoltrayError as error:
             log.warning("%s; its rows stay in their spool for now", error)
 
-    def _put(self, frame: pl.DataFrame) -> list[Rejection]:
+    def _put(self, records: Encoded) -> list[Rejection]:
         output = self._output
         if not output or (self._interval and self._clock.monotonic() >= self._due):
             output = self._start()
         try:
-            if output.append(frame, self._limit - output.size if output.size or len(frame) > 1 else None):
+            if output.append(records, self._limit - output.size if output.size or len(records) > 1 else None):
                 return []
-            if len(frame) > 1:
-                return self._in_halves(frame)
+            if len(records) > 1:
+                return self._in_halves(divisible(records) if isinstance(records, list) else records)
         except Misfit:
             log.info("the types of the records have changed, so a new file is begun in %s", self._place)
         self._start()
-        return self._put(frame)
+        return self._put(records)
 
     def _finish(self) -> None:
         if self._timer:
@@ -204,10 +204,10 @@ class SingleFileWriter(_FileWriter):
             raise VoltrayError(f"cannot add to {self._place}, whose header is {names}; move it, or give overwrite=True")
         self._rows.columns = names
 
-    def _put(self, frame: pl.DataFrame) -> list[Rejection]:
+    def _put(self, records: Encoded) -> list[Rejection]:
         self._output = self._output or self._reopen()
         try:
-            self._output.append(frame, None)
+            self._output.append(records, None)
         except Misfit as misfit:
-            return self._in_halves(frame) if len(frame) > 1 else [Rejection(0, str(misfit))]
+            return self._in_halves(records) if len(records) > 1 else [Rejection(0, str(misfit))]
         return []

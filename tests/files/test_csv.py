@@ -153,3 +153,10 @@ def test_messages_are_single_rows():
     for bad in ([b"3,a\n4,b", b""], [b'5,"a', b'b"'], [b"6,\xff", b"x,y"]):
         frame, rejections = format.decoder(schema, Context())([messages[0], *bad, messages[1] + b"\n"])
         assert (frame.to_dicts(), [row for row, _ in rejections]) == (rows, [1, 2])
+
+
+def test_odd_cells_in_a_column_of_numbers(tmp_path, caplog):
+    records, dead = read(saved(tmp_path, "a,b\n(1.50),1\n2.5-,2\n#DIV/0!,3\n4,about 4\n"), format="csv")
+    assert records == [{"a": -1.5, "b": "1"}, {"a": -2.5, "b": "2"}, {"a": 4, "b": "about 4"}]
+    assert [letter.position for letter in dead] == [4]
+    assert "on line 5, \"b\" is 'about 4', so this column of numbers is read as text" in caplog.text

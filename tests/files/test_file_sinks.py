@@ -147,3 +147,11 @@ def test_parquet_columns_widen_and_lose_nothing(tmp_path):
     assert not write(records[:5], sinks.file(tmp_path / "many", format="parquet"))
     found = [row for path in visible(tmp_path / "many") for row in rows_of(path)]
     assert [{name: value for name, value in row.items() if value} for row in found] == [{}, *records[1:5]]
+
+
+def test_a_record_of_several_lines_stays_in_one_file(tmp_path):
+    records = [f"{n}a\n{n}b" if n % 9 == 0 else f"{n}\n" if n % 31 == 0 else str(n) for n in range(200)]
+    write(records, sinks.file(tmp_path, roll_size=20))
+    texts = [path.read_text() for path in visible(tmp_path)]
+    assert "".join(texts) == "".join(record.removesuffix("\n") + "\n" for record in records)
+    assert not any(text.endswith("a\n") for text in texts)

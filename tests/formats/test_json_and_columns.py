@@ -14,7 +14,7 @@ from voltray.core.batch import Batch, dumps
 from voltray.core.clock import Clock
 from voltray.core.columns import DEEPEST_NESTING, to_frame, to_rows
 from voltray.core.context import Context
-from voltray.core.formats.json import JsonFormat, encode_json, encode_json_value
+from voltray.core.formats.json import JsonFormat, encode_json, encode_json_lines, encode_json_value
 from voltray.core.formats.plain import as_list
 from voltray.core.isolate import isolate
 from voltray.testing import run
@@ -95,6 +95,8 @@ def test_rows_and_frames_give_the_same_json(table):
     assert not rejected
     from_frame = list(map(strict, as_list(encode_json(Batch.of(batch.frame())))))
     assert from_frame == list(map(strict, encode_json(Batch.of(batch.rows()))))
+    for data in (batch.frame(), batch.rows()):
+        assert encode_json_lines(Batch.of(data)).split(b"\n") == [*as_list(encode_json(Batch.of(data))), b""]
     assert from_frame == [strict(encode_json_value(row)) for row in rows]
 
 

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import decimal
 import gc
+import io
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from functools import cache
+from itertools import chain
+from types import SimpleNamespace
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 import polars as pl
 
 from voltray.core.batch import Batch, Data, Decoded, Rejection
@@ -82,7 +86,7 @@ def decode_json_value(message: bytes) -> Any:
         value = _decode_value(message)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
-    if not is_shallow([value]):
+    if len(message) > 2 * DEEPEST_NESTING and not is_shallow([value]):
         raise ValueError(_TOO_DEEP)
     return value
 
@@ -179,6 +183,28 @@ def _is_countable(span: timedelta, dtype: Any) -> bool:
     return bool(abs(span.total_seconds()) * _TICKS_PER_SECOND[dtype.time_unit] < 2**63)
 
 
+def _column(values: list[Any], dtype: Any) -> pl.Series:
+    """Nested values are taken apart a level at a time, since Polars and `_for_polars` are slow on each."""
+    if isinstance(dtype, pl.Struct) and dtype.fields:
+        blank = SimpleNamespace(**{f"f{number}": None for number in range(len(dtype.fields))})
+        rows = [blank if value is None else value for value in values]
+        fields = {
+            field.name: _column(_field_reader(number)(rows), field.dtype) for number, field in enumerate(dtype.fields)
+        }
+        column = pl.DataFrame(fields).to_struct()
+    elif isinstance(dtype, pl.List):
+        import pyarrow as pa
+
+        lists = [value or () for value in values]
+        items = _column(list(chain.from_iterable(lists)), dtype.inner).to_arrow(compat_level=pl.CompatLevel.newest())
+        offsets = np.cumsum(np.fromiter(chain([0], map(len, lists)), np.int64))
+        column = pl.Series(pa.LargeListArray.from_arrays(offsets, items)).cast(dtype)
+    else:
+        return pl.Series(values if _is_plain(dtype) else [_for_polars(value, dtype) for value in values], dtype=dtype)
+    present = np.frombuffer(bytes([value is not None for value in values]), np.bool_)
+    return column if present.all() else pl.select(pl.when(pl.Series(present)).then(column)).to_series()
+
+
 class _Structs(Decoded):
     """Checked records, of which a stage pays only for the columns that it reads and the rows that it keeps."""
 
@@ -201,10 +227,7 @@ class _Structs(Decoded):
         columns = []
         for number, (name, dtype) in enumerate(self._schema.items()):
             if names is None or name in names:
-                values = _field_reader(number)(self._structs)
-                if not _is_plain(dtype):
-                    values = [_for_polars(value, dtype) for value in values]
-                columns.append(pl.Series(name, values, dtype=dtype))
+                columns.append(_column(_field_reader(number)(self._structs), dtype).alias(name))
         return pl.DataFrame(columns, height=len(self))
 
 
@@ -241,7 +264,8 @@ def _numpy_as_python(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
 
 
-encode_json_value: Callable[[Any], bytes] = msgspec.json.Encoder(enc_hook=_numpy_as_python).encode
+_ENCODER = msgspec.json.Encoder(enc_hook=_numpy_as_python)
+encode_json_value: Callable[[Any], bytes] = _ENCODER.encode
 
 
 def _encodes_alike(dtype: Any) -> bool:
@@ -262,21 +286,35 @@ def iso_text(column: pl.Series) -> pl.Series:
     return column.replace_strict(distinct, texts, return_dtype=pl.String)
 
 
+def _as_polars_writes(batch: Batch) -> pl.DataFrame | None:
+    """The batch as a frame for Polars' writer, if that gives what msgspec would."""
+    if not batch.columnar:
+        return None
+    columns = []
+    for column in batch.frame():
+        dtype = column.dtype
+        if isinstance(dtype, pl.Datetime) and dtype.time_zone in (None, "UTC"):
+            column = iso_text(column.alias("")).alias(column.name)
+        elif dtype == pl.Float32:
+            column = column.cast(pl.Float64)
+        elif dtype in (pl.Categorical, pl.Enum):
+            column = column.cast(pl.String)
+        elif not _encodes_alike(dtype):
+            return None
+        columns.append(column)
+    return pl.DataFrame(columns) if columns else None
+
+
 def encode_json(batch: Batch) -> list[bytes] | pl.Series:
-    if batch.columnar:
-        columns = []
-        for column in batch.frame():
-            dtype = column.dtype
-            if isinstance(dtype, pl.Datetime) and dtype.time_zone in (None, "UTC"):
-                column = iso_text(column.alias("")).alias(column.name)
-            elif dtype == pl.Float32:
-                column = column.cast(pl.Float64)
-            elif dtype in (pl.Categorical, pl.Enum):
-                column = column.cast(pl.String)
-            elif not _encodes_alike(dtype):
-                break
-            columns.append(column)
-        else:
-            if columns:
-                return pl.DataFrame(columns).to_struct().struct.json_encode().cast(pl.Binary)
-    return list(map(encode_json_value, batch.rows()))
+    if (frame := _as_polars_writes(batch)) is None:
+        return list(map(encode_json_value, batch.rows()))
+    return frame.to_struct().struct.json_encode().cast(pl.Binary)
+
+
+def encode_json_lines(batch: Batch) -> bytes:
+    """The messages of `encode_json`, each followed by a line break."""
+    if (frame := _as_polars_writes(batch)) is None:
+        return _ENCODER.encode_lines(batch.rows())
+    output = io.BytesIO()
+    frame.write_ndjson(output)
+    return output.getvalue()
