@@ -1,7 +1,7 @@
 """Into VoltDB and back, through pipelines on Ray, against the vendor's Python and Java clients.
 
-Five-column rows go from memory to a two-site server on this machine. The look-up reads Kafka, and is set against the same
-pipeline without it. A pipeline is timed from its first batch to its last, so starting actors is left out.
+Five-column rows go from memory to a two-site server on this machine. The look-up reads Kafka, and is set against the
+same pipeline without it. A pipeline is timed from its first batch to its last, so starting actors is left out.
 """
 
 from __future__ import annotations

@@ -35,6 +35,7 @@ NEVER_APPLIED = (UNSENT, UNAVAILABLE, USER_ABORT, GRACEFUL_FAILURE)
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _READ_BYTES = 2**18
+_TLS_RECORD_BYTES = 2**14
 _SECONDS_BEFORE_COMPLAINT = 5
 _BURST_SECONDS = 0.05
 
@@ -65,8 +66,6 @@ class Connection:
             raise connection_failure(self.where, error) from None
         try:
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            # Closing then drops what is unsent, which might otherwise arrive after a newer write.
-            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             if tls:
                 self.socket = tls.wrap_socket(self.socket, server_hostname=server.host)
             self.host_id = self._log_in(resource)
@@ -86,8 +85,14 @@ class Connection:
         serializer.authenticate(auth and auth.username, (auth and reveal(auth.password)) or "")
         return int(serializer.hostId)
 
-    def close(self, reason: str = "the connection was closed") -> None:
+    def abort(self, reason: str) -> None:
+        """Close, and drop what is unsent, which might otherwise arrive after a newer write."""
         self.failure = self.failure or Outage(f"{self.where} is not available: {reason}")
+        with suppress(OSError):
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.close()
+
+    def close(self) -> None:
         self.socket.close()
 
 
@@ -139,8 +144,15 @@ class _Flow:
         limit = int(self.offsets[self.released])
         with suppress(*_WOULD_BLOCK):
             while self.written < limit:
-                self.written += self.connection.socket.send(self.outgoing[self.written : limit])
+                self.written += self.connection.socket.send(self.outgoing[self.written : self._stop(limit)])
         return self.written < limit
+
+    def _stop(self, limit: int) -> int:
+        """Over TLS, only a long message may span records: the server stalls if one ends just after a length."""
+        if not isinstance(self.connection.socket, ssl.SSLSocket):
+            return limit
+        current, beyond = np.searchsorted(self.offsets, [self.written, self.written + _TLS_RECORD_BYTES], "right")
+        return min(limit, int(self.offsets[max(current, beyond - 1)]))
 
     def read(self, statuses: NDArray[np.int8]) -> bool:
         """Returns whether what came allows sending more."""
@@ -175,7 +187,7 @@ def exchange(
         _pump(flows, statuses, resource, pace, context)
     except BaseException:
         for flow in flows:
-            flow.connection.close()
+            flow.connection.abort("a batch was interrupted")
         raise
     data, starts = bytearray(), np.full(len(messages), -1)
     for flow in flows:
@@ -218,7 +230,7 @@ def _pump(
                         raise TimeoutError(f"no answer for {timeout:g} s")
                 except OSError as error:
                     selector.unregister(connection.socket)
-                    connection.close(error.strerror or str(error))
+                    connection.abort(error.strerror or str(error))
                     sending = False
                     continue
                 if silence > _SECONDS_BEFORE_COMPLAINT and not complained:

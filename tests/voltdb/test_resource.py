@@ -78,6 +78,7 @@ def guarded(tmp_path_factory):
           <user name="guest" password="guest" roles="guests"/></users></deployment>"""
     with VoltDBServer(deployment=deployment) as server:
         settings = {"auth": {"username": "ada", "password": "pässword"}, "ssl": {"trust_store_file": authority.pem}}
+        settings["connect_timeout"] = "60s"  # A cold server's first handshake is slow.
         with Client(resources.voltdb(server.address, **settings)) as client:
             client.sql("CREATE TABLE t (k BIGINT NOT NULL, v VARCHAR(99)); PARTITION TABLE t ON COLUMN k;")
             client.sql("CREATE ROLE guests")
@@ -85,6 +86,7 @@ def guarded(tmp_path_factory):
 
 
 def write_guarded(address, settings, count=1):
+    # Calls of this size fill a TLS record up to just after a length prefix.
     frame = pl.select(k=pl.int_range(count), v=pl.lit("v" * 99))
     stream = Pipeline().on_error(skip=True).consume_from_source(sources.collection(frame))
     resource = resources.voltdb(address, client=settings)

@@ -1,5 +1,7 @@
 """The procedure emitter and the cache, against the real server."""
 
+from zipfile import ZipFile
+
 import polars as pl
 import pytest
 
@@ -17,6 +19,8 @@ from voltray import (
 from voltray.core.batch import Batch
 from voltray.core.clock import Clock
 from voltray.core.context import Context
+from voltray.sandbox import downloads
+from voltray.sandbox.voltdb import class_path
 from voltray.testing import ManualClock, Simulation, run
 
 
@@ -170,3 +174,35 @@ def test_answers_are_kept_until_they_expire_or_are_the_oldest(client, database, 
 def test_a_wrong_query_is_named_before_the_start(database):
     with pytest.raises(ConfigError, match="NOWHERE"):
         through([], processors.voltdb_cache(resource=database, sql="SELECT * FROM nowhere WHERE k = ?"))
+
+
+JUDGE = """
+import org.voltdb.*;
+public class Judge extends VoltProcedure {
+    public long run(int n, byte[] digits) {
+        if (n == 1) throw new VoltAbortException("one is refused");
+        if (n == 2) throw new IllegalStateException("two is a bug");
+        setAppStatusCode((byte) n);
+        if (n > 0) setAppStatusString("née " + n);
+        return digits[0] + digits[1];
+    }
+}
+"""
+
+
+def test_a_java_procedures_statuses_and_exceptions_come_through(tmp_path, client, database):
+    (tmp_path / "Judge.java").write_text(JUDGE, encoding="utf-8")
+    compiler = downloads.java_home() / "bin" / "javac"
+    downloads.run(compiler, "-encoding", "UTF-8", "--release", "8", "-cp", class_path(), tmp_path / "Judge.java")
+    with ZipFile(tmp_path / "judge.jar", "w") as jar:
+        jar.write(tmp_path / "Judge.class", "Judge.class")
+    client.call("@UpdateClasses", (tmp_path / "judge.jar").read_bytes(), "")
+    client.sql("CREATE PROCEDURE FROM CLASS Judge")
+    records = [(0, b"\1\2"), (1, b"\1\2"), (2, b"\1\2"), (3, b"\xff\5")]
+    responses, dead = through(records, emitters.voltdb_procedure("Judge", resource=database))
+    assert [(each.app_status, each.app_status_string, each.frame().item()) for each in responses] == [
+        (0, None, 3),
+        (3, "née 3", 4),
+    ]
+    assert "one is refused" in dead[1]
+    assert "two is a bug" in dead[2]
