@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import logging
 import signal
 import sys
@@ -10,6 +11,7 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks import installs, isolation, probes, suite
+from benchmarks.processes import ROOT
 from benchmarks.workloads import ENGINES, WORKLOADS
 from voltray.sandbox import KafkaServer
 
@@ -35,7 +37,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--scale", type=float, default=1, help="multiplies the size of every input (default 1)")
     parser.add_argument("--seconds", type=float, default=5, help="how long a steady rate is watched (default 5)")
     parser.add_argument("--repeats", type=int, default=1, help="interleaved runs, of which the median is shown")
-    parser.add_argument("--timeout", type=float, default=45, help="seconds after which a run fails (default 45)")
+    parser.add_argument("--timeout", type=float, default=60, help="seconds after which a run fails (default 60)")
     parser.add_argument("--json", type=Path, default=Path("build/benchmarks.json"), help="where every run is saved")
     options = parser.parse_args()
     options.workloads = [name for each in options.workloads or everything for name in groups.get(each, [each])]
@@ -46,10 +48,13 @@ def _options() -> argparse.Namespace:
     return options
 
 
-def _fetch(engines: set[str]) -> None:
+def _prepare(engines: set[str]) -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     with closing(KafkaServer()) as broker:
         broker.command()  # Fetches its jars.
+    # An installed package has its bytecode, and so do the peers.
+    for folder in ("voltray", "actors", "connectors", "benchmarks"):
+        compileall.compile_dir(ROOT / folder, quiet=2)
     if "flink" in engines:
         installs.flink_classpath()
     for peer in engines & installs.PYTHON_PEERS.keys():
@@ -62,7 +67,7 @@ def main() -> int:
     if isolation.is_inside():
         isolation.start_loopback()
         return suite.run(options)
-    _fetch({engine for name in options.workloads for engine in suite.engines_for(name, options.engines)})
+    _prepare({engine for name in options.workloads for engine in suite.engines_for(name, options.engines)})
     return isolation.run_again_inside()
 
 

@@ -49,7 +49,8 @@ class Expectation:
             provisional: its latest windows may hold only part of their records.
         """
         if self._workload.by_arrival:
-            output = output.group_by(self._workload.keys).agg(n=col("weight").sum(), diff=pl.lit(1, pl.Int64))
+            output = output.group_by(self._workload.keys).agg(n=col("weight").sum())
+            output = output.with_columns(diff=1, weight="n")
         output = output.with_columns(hash=self._hash())
         written = output.group_by("hash").agg(times=col("diff").sum()).filter(col("times") != 0)
         rows = self._rows.select("hash", "lane", "at", "weight")

@@ -21,6 +21,7 @@ NAMES = dict(
 _BASELINES = {"python": "fastest Python peer", "bare": "bare loop", "flink": "Flink"}
 _EXACTLY_ONCE_FLOOR = 0.9
 _NEXMARK_FLOOR = 1.25
+_SHORTEST_TRUSTED_SECONDS = 1.5
 _CHECK_LIMITS = {
     "start_beyond_ray_s": (0, 3),
     "idle_beyond_ray_percent": (0, 2),
@@ -49,6 +50,10 @@ def medians(runs: Sequence[Run]) -> Medians:
     }
 
 
+def is_doubtful(figures: dict[str, float]) -> bool:
+    return figures.get("seconds", _SHORTEST_TRUSTED_SECONDS) < _SHORTEST_TRUSTED_SECONDS
+
+
 def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
@@ -60,10 +65,11 @@ def _table(title: str, heads: Sequence[str], rows: Iterable[Sequence[str]]) -> s
 
 def _by_engine(title: str, rates: Medians, figure: str, unit: float = 1) -> str:
     engines = [engine for engine in ENGINES if any(engine in each for each in rates.values())]
-    rows = (
-        [workload, *(number(each[engine][figure] / unit) if engine in each else "" for engine in engines)]
-        for workload, each in rates.items()
-    )
+
+    def cell(figures: dict[str, float] | None) -> str:
+        return number(figures[figure] / unit) + " (?)" * is_doubtful(figures) if figures else ""
+
+    rows = ([workload, *(cell(each.get(engine)) for engine in engines)] for workload, each in rates.items())
     return _table(title, ["Workload", *map(NAMES.get, engines)], rows)
 
 

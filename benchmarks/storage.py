@@ -84,8 +84,8 @@ class Topic:
             while silences < 400:
                 messages = consumer.consume(50_000, 0.05)
                 silences = 0 if messages else silences + 1
-                if messages and messages[-1].error():
-                    yield messages[:-1]
+                if any(map(Message.error, messages)):  # The end of the partition.
+                    yield [message for message in messages if not message.error()]
                     return
                 yield messages
             raise RunFailed(f"{self.name} could not be read")

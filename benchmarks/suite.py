@@ -24,7 +24,6 @@ from voltray.sandbox import KafkaServer
 
 _LATENCY_ENGINES = ("voltray", "flink", *PYTHON_PEERS)
 _BROKER = {"log.segment.delete.delay.ms": 0, "log.initial.task.delay.ms": 0}
-_SHORTEST_TRUSTED_SECONDS = 1.5
 
 
 def engines_for(name: str, asked: list[str] | None) -> list[str]:
@@ -67,7 +66,7 @@ class Suite:
         """Tries one thread and two on the first workload with windows, and the first without."""
         known = self._pathway_threads.get(bool(workload.keys))
         trials = [measure(threads) | {"threads": threads} for threads in ([known] if known else [WORKERS, 1])]
-        best = max(trials, key=lambda figures: figures["rate"])
+        best = max(trials, key=lambda figures: (not report.is_doubtful(figures), figures["rate"]))
         self._pathway_threads[bool(workload.keys)] = int(best["threads"])
         return best
 
@@ -77,7 +76,7 @@ class Suite:
             figures = {figure: float(value) for figure, value in measure().items()}
             outcome = {"figures": figures}
             words = ", ".join(f"{figure} {report.number(value)}" for figure, value in figures.items())
-            words += " (too short to trust)" * (figures.get("seconds", 99) < _SHORTEST_TRUSTED_SECONDS)
+            words += " (too short to trust)" * report.is_doubtful(figures)
         except Exception as error:
             reason = str(error) if isinstance(error, RunFailed) else f"{error!r}\n{traceback.format_exc(-3)}"
             outcome, words = {"error": reason}, f"FAILED: {reason}"

@@ -41,12 +41,17 @@ class Watch:
     """The engine ran out of input."""
 
 
+def _was_idle(samples: list[Sample], seconds: float) -> bool:
+    before = next(each for each in reversed(samples) if each.time < samples[-1].time - seconds)
+    return samples[-1].cpu - before.cpu < _IDLE_CORES * seconds
+
+
 def watch(
     processes: Processes, output: Topic | Folder, seconds: float, timeout: float, results: float = float("inf")
 ) -> Watch:
     """Sample until `seconds` after the first output, or until the engine has nothing left to do.
 
-    Having written `results` records spares it the wait that otherwise shows that.
+    Having written `results` records shortens the silence that shows that.
     """
     samples, megabytes = [Sample(time.time(), processes.cpu_seconds(), output.ends())], 0.0
     first, latest, weighed = None, samples[0], 0.0
@@ -61,9 +66,8 @@ def watch(
         if first and now.time > weighed + _MEMORY_SECONDS:
             megabytes, weighed = max(megabytes, processes.megabytes()), now.time
         silence = now.time - latest.time
-        before = next((each for each in reversed(samples) if each.time < now.time - _QUIET_SECONDS), samples[0])
-        idle = now.cpu - before.cpu < _IDLE_CORES * _QUIET_SECONDS
-        if ended or (first and silence > _QUIET_SECONDS and idle) or (sum(ends.values()) >= results and silence > 0.5):
+        quiet = _QUIET_SECONDS / (5 if sum(ends.values()) >= results else 1)
+        if ended or (first and silence > quiet and _was_idle(samples, quiet)):
             return Watch(samples, max(megabytes, processes.megabytes()), True)
         if first and now.time > first.time + seconds and (latest is now or silence > seconds):
             return Watch(samples, max(megabytes, processes.megabytes()), False)
@@ -120,6 +124,8 @@ def measure(
     if engine == "flink":
         warm_up_jvm(bench, workload)
     drains = engine == "bytewax" and workload.quiet_keys
+    # Pathway takes in a whole file before it writes anything, so its output alone would flatter it.
+    timed_whole = drains or (engine == "pathway" and workload.input.in_files)
     job, output = bench.job(
         workload.query_for(engine),
         bench.place_of(workload.input),
@@ -131,7 +137,7 @@ def measure(
     warm_up = _WARM_UP_SECONDS.get(engine, 1.0)
     try:
         with bench.engines.running(engine, job, threads) as processes:
-            seconds = bench.timeout if drains else warm_up + bench.seconds * workload.patience
+            seconds = bench.timeout if timed_whole else warm_up + bench.seconds * workload.patience
             countable = isinstance(output, Topic) and not provisional and not job.exactly_once
             results = expectation.closable if countable else float("inf")
             seen = watch(processes, output, seconds, bench.timeout, results)
@@ -139,7 +145,7 @@ def measure(
     finally:
         output.delete()
     checked = expectation.check(written, seen.complete and not drains, provisional)
-    first, last = _whole_run(seen.samples, job) if drains else _steady_part(seen.samples, warm_up, seen.complete)
+    first, last = _whole_run(seen.samples, job) if timed_whole else _steady_part(seen.samples, warm_up, seen.complete)
     records = last.records - first.records
     return {
         "rate": records / (last.time - first.time),

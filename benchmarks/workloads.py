@@ -126,8 +126,8 @@ def _nexmark(name: str, on_bids: Batch, peer: str, *slower: str, **details: obje
     return Workload(name, "nexmark", inputs.NEXMARK, expected, ("voltray", "flink", peer), slower, floors, **details)
 
 
-def _untuned(source: Input, expected: Batch = _rows(*_ALL_DOUBLED)) -> Workload:
-    return Workload(source.name, "untuned", source, expected)
+def _untuned(source: Input, expected: Batch | None = None) -> Workload:
+    return Workload(source.name, "untuned", source, expected or _rows(*_ALL_DOUBLED))
 
 
 _ALL = [

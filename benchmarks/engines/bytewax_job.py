@@ -26,7 +26,7 @@ _SIDE_INPUT = {key: str(key) for key in range(shared.SIDE_INPUT_ROWS)}
 
 
 class _TimedPartition(StatefulSourcePartition):
-    """Ends after a while. A key that goes quiet closes its windows only by the wall clock, or at the end."""
+    """Ends after a while. Each key has its own watermark, so one that goes quiet closes its windows only then."""
 
     def __init__(self, partition, job):
         self._partition, self._job, self._deadline = partition, job, None
@@ -115,8 +115,8 @@ def _windowed(messages, job):
         "q11": windowing.SessionWindower(shared.WINDOW_MS * _MS),
         "q12": windowing.TumblingWindower(shared.Q12_WINDOW_MS * _MS, _EPOCH),
     }[job.query]
-    wait = timedelta(hours=1) if job.read_seconds else shared.GRACE_MS * _MS
-    clock = windowing.EventClock(lambda bid: _EPOCH + bid[0] * _MS, wait)
+    # Each key's records are in order, so its watermark needs neither a wait nor the wall clock, and this is fastest.
+    clock = windowing.EventClock(lambda bid: _EPOCH + bid[0] * _MS, timedelta(0), lambda: _EPOCH, lambda time: None)
     windows = windowing.fold_window(
         "window",
         op.flat_map_batch("decode", messages, keyed),

@@ -31,9 +31,9 @@ def _start(step):
 
 def _sliding(table, *keys, **sums):
     """Sums by slice first, so that only slices are copied into the windows that they overlap."""
-    slices = table.with_columns(slice=_start(shared.SLIDE_MS)).groupby(*keys, this.slice)
-    slices = slices.reduce(*keys, this.slice, n=reducers.count(), **sums)
-    starts = pw.make_tuple(*(this.slice - back for back in range(0, shared.WINDOW_MS, shared.SLIDE_MS)))
+    slices = table.with_columns(part=_start(shared.SLIDE_MS)).groupby(*keys, this.part)
+    slices = slices.reduce(*keys, this.part, n=reducers.count(), **sums)
+    starts = pw.make_tuple(*(this.part - back for back in range(0, shared.WINDOW_MS, shared.SLIDE_MS)))
     windows = slices.with_columns(window_start=starts).flatten(this.window_start).groupby(*keys, this.window_start)
     return windows.reduce(*keys, this.window_start, **{name: reducers.sum(this[name]) for name in ["n", *sums]})
 
@@ -97,14 +97,17 @@ def _nexmark(events, query):
         case "q11":
             return _sessions(bids, "bidder", shared.WINDOW_MS)
         case "q12":
-            now = pw.udf(lambda bidder: time.time_ns() // 10**6 // shared.Q12_WINDOW_MS, return_type=int)
+            now = pw.udf(
+                lambda bidder: time.time_ns() // 10**6 // shared.Q12_WINDOW_MS, return_type=int, deterministic=True
+            )
             windows = bids.with_columns(window=now(this.bidder)).groupby(this.bidder, this.window)
             return windows.reduce(this.bidder, n=reducers.count())
         case "q13":
             rows = [(key, str(key)) for key in range(shared.SIDE_INPUT_ROWS)]
             side = pw.debug.table_from_rows(pw.schema_from_types(key=int, value=str), rows)
-            joined = bids.asof_now_join(side, bids.auction % shared.SIDE_INPUT_ROWS == side.key)
-            return joined.select(*pw.left, pw.right.value)
+            keyed = bids.with_columns(key=this.auction % shared.SIDE_INPUT_ROWS)
+            joined = keyed.asof_now_join(side, keyed.key == side.key)
+            return joined.select(pw.left.auction, pw.left.bidder, pw.left.price, pw.left.ts, pw.right.value)
     hour = this.ts // 3_600_000 % 24
     other = pw.if_else((hour == 7) | (hour == 19), "otherTime", "nightTime")
     kept = bids.with_columns(price=this.price * 0.908).filter((this.price > 1_000_000) & (this.price < 50_000_000))
@@ -122,7 +125,7 @@ def main(job: Job) -> None:
     if job.tuned:
         consumer |= shared.TUNED_CONSUMER | {"heartbeat.interval.ms": "200"}
     if job.query == "files":
-        bids = pw.io.jsonlines.read(job.input, schema=Bid, **reading)
+        bids = pw.io.jsonlines.read(job.input, schema=Bid, mode="static", **reading)
         pw.io.jsonlines.write(_on_bids(bids, job), f"{job.output}/out.jsonl")
     else:
         if fields := shared.NEXMARK_FIELDS.get(job.query):
@@ -138,6 +141,7 @@ def main(job: Job) -> None:
         else:
             results = _on_bids(pw.io.kafka.read(consumer, job.input, schema=Bid, format="json", **reading), job)
         pw.io.kafka.write(results, servers | (shared.TUNED_PRODUCER if job.tuned else {}), job.output, format="json")
+    job.note("reading")
     pw.run(monitoring_level=pw.MonitoringLevel.NONE, default_logging=False)
 
 
