@@ -13,7 +13,7 @@ from voltray.connectors.http.headers import FixedHeaders, checked_headers
 from voltray.core.addresses import Address, AddressRule, address
 from voltray.core.errors import AccessRefused, Outage
 from voltray.core.options import Options
-from voltray.core.security import Auth, OptionalSsl, connection_failure, redacted
+from voltray.core.security import Auth, OptionalSsl, closed_at_once, connection_failure, redacted
 from voltray.core.values import Duration, seconds
 
 _LONGEST_QUOTE = 500
@@ -65,7 +65,7 @@ class Client:
     def __init__(self, options: ElasticConnection) -> None:
         addresses = [address(each) for each in options.address]
         self.where = f"Elasticsearch at {','.join(map(str, addresses))}"
-        self._plain = options.ssl is None
+        self._with_tls = options.ssl is not None
         headers = checked_headers(options.request_headers)
         self._secrets = list(headers.values())
         if options.auth:
@@ -89,7 +89,7 @@ class Client:
                 meta, body = node.perform_request(method, target, lines, headers)
                 break
             except elastic_transport.TransportError as error:
-                failure = self._unreachable(error.errors[0] if error.errors else error)
+                failure = self._unreachable(error.errors[0] if error.errors else error, probing=lines is None)
         else:
             raise failure
         reply = Reply(meta.status, body)
@@ -99,12 +99,10 @@ class Client:
             raise Outage(f"{self.where} is not available: {self.explain(reply)}")
         return reply
 
-    def _unreachable(self, error: Exception) -> Outage:
-        failure = connection_failure(self.where, error)
-        if "without response" in str(failure) or "reset" in str(failure):
-            wish = "ssl" if self._plain else "a certificate that it trusts, from key_store_file"
-            return Outage(f"{failure}; if it always does, it may want {wish}")
-        return failure
+    def _unreachable(self, error: Exception, probing: bool) -> Outage:
+        if probing and any(isinstance(cause, ConnectionResetError | BrokenPipeError) for cause in error.args):
+            return closed_at_once(self.where, self._with_tls)
+        return connection_failure(self.where, error)
 
     def explain(self, reply: Reply) -> str:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -13,12 +14,13 @@ from voltray.connectors.http.headers import FixedHeaders, checked_headers
 from voltray.core.addresses import Address, AddressRule
 from voltray.core.clock import Clock
 from voltray.core.options import Options, Resource
-from voltray.core.security import Auth, OAuth, OptionalSsl, connection_failure, redacted
+from voltray.core.security import Auth, OAuth, OptionalSsl, closed_at_once, connection_failure, redacted
 from voltray.core.tokens import Tokens
 from voltray.core.values import Duration, seconds
 
 _LONGEST_REPLY_READ = 64 * 2**10
 _LONGEST_QUOTE = 300
+_HANG_UPS = (errno.ECONNRESET, errno.EPIPE)
 
 
 def _size(value: Any) -> Any:
@@ -65,6 +67,7 @@ class Session:
 
     def __init__(self, connection: HttpConnection, where: str, clock: Clock) -> None:
         self._where = where
+        self._answered = False
         self._headers = checked_headers(connection.headers)
         self._secrets = [value for name, value in self._headers.items() if name != "content-type"]
         if auth := connection.auth:
@@ -89,7 +92,11 @@ class Session:
         except aiohttp.ClientResponseError:  # Its text holds the whole URL, and the query may hold a key.
             raise connection_failure(self._where, OSError("its reply is not HTTP")) from None
         except (aiohttp.ClientError, OSError) as error:
+            hung_up = isinstance(error, aiohttp.ServerDisconnectedError) or getattr(error, "errno", 0) in _HANG_UPS
+            if url.scheme == "https" and not self._answered and (hung_up or isinstance(error, ConnectionResetError)):
+                raise closed_at_once(self._where, with_tls=True) from None
             raise connection_failure(self._where, error) from None
+        self._answered = True
         if reply.status < 300:
             return Reply(reply.status, "", "")
         if reply.status == 401 and self._tokens:

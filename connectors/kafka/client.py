@@ -12,7 +12,7 @@ from pydantic import Field, field_validator
 from voltray.core.context import Context
 from voltray.core.errors import AccessRefused, ConfigError, Outage, VoltrayError, suggestion
 from voltray.core.options import REQUIRED, Options
-from voltray.core.security import OptionalLogin, OptionalSsl, reveal
+from voltray.core.security import WANTS_CERTIFICATE, OptionalLogin, OptionalSsl, reveal
 from voltray.core.values import AnyCase, Names
 
 C = TypeVar("C")
@@ -29,7 +29,7 @@ _REFUSALS = {
 }
 _TLS_TROUBLES = {
     "certificate verify failed": "has a certificate that is not trusted, or is for another host name",
-    " alert ": "refused our TLS connection; it may want a certificate that it trusts, from key_store_file",
+    " alert ": f"refused our TLS connection; {WANTS_CERTIFICATE}",
 }
 # The client's own lines repeat what its errors tell us, many times a second.
 _client_log = logging.getLogger("voltray.kafka")
@@ -138,7 +138,10 @@ class Client:
                 return AccessRefused(f"{self.where} {meaning}: {cause.str()}")
         if cause and cause.code() in _REFUSALS:
             return AccessRefused(f"{self.where} refused us: {cause.str()}")
-        return Outage(f"{self.where} is not available: {cause.str() if cause else 'no answer'}")
+        # A broker that hangs up on a client without TLS leaves no trouble to report.
+        unexplained = cause is error and error and error.code() == KafkaError._TRANSPORT and not self._options.ssl
+        hint = "; if it is running, it may want ssl or auth" if unexplained else ""
+        return Outage(f"{self.where} is not available: {cause.str() if cause else 'no answer'}{hint}")
 
     def is_cut_off(self) -> bool:
         """Whether the client has lost every broker since the last `outage`."""

@@ -22,7 +22,7 @@ from voltray.core.addresses import Address, AddressRule, address
 from voltray.core.clock import Clock
 from voltray.core.errors import AccessRefused, Outage, Superseded, VoltrayError, summary
 from voltray.core.options import REQUIRED, Options
-from voltray.core.security import OAuth, OptionalLogin, OptionalSsl, connection_failure, reveal
+from voltray.core.security import OAuth, OptionalLogin, OptionalSsl, closed_at_once, connection_failure, reveal
 from voltray.core.tokens import Tokens
 from voltray.core.values import Duration, seconds
 
@@ -196,8 +196,7 @@ class Connection:
             self.wait_for(lambda: self._verdict is not None)
         except Outage:
             if self._verdict is None and self.client.socket() is None:
-                wish = "a certificate that it trusts, from key_store_file" if broker.tls else "ssl"
-                raise AccessRefused(f"{broker.where} closed the connection at once; it may want {wish}") from None
+                raise closed_at_once(broker.where, bool(broker.tls)) from None
             if self._verdict is None or not self._verdict.is_failure:
                 raise
         if self._verdict is not None and self._verdict.is_failure:

@@ -147,7 +147,10 @@ class _Subscriber:
             with connection.lock:
                 ready = connection.exchange(0 if self._waiting else timeout)
                 while ready and len(self._waiting) < limit and self._waiting_bytes < _BYTES_PER_READ:
-                    ready = connection.exchange(0)
+                    # While each read brings a message, there is no need to ask the socket first.
+                    before = len(self._waiting)
+                    connection.client.loop_read()
+                    ready = len(self._waiting) > before or connection.exchange(0)
                 self.idle = not ready and not self._waiting
                 return self._take(limit)
         except Outage as outage:

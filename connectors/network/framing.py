@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 from abc import ABC, abstractmethod
 
 PREFIX_BYTES = 4
+LONG_LINE = 256
 
 Frames = list[list[bytes] | None]
 """Runs of whole messages, in order, with `None` in the place of each message that is too large."""
@@ -49,8 +51,13 @@ class Lines(Splitter):
         return frames
 
     def _split(self, text: bytes) -> Frames:
-        lines = (text.replace(b"\r\n", b"\n") if b"\r" in text else text).split(b"\n")
-        lines.pop()
+        text = text.replace(b"\r\n", b"\n") if b"\r" in text else text
+        if text.index(b"\n") < LONG_LINE:
+            lines = text.split(b"\n")
+            lines.pop()
+        else:
+            # `split` looks at one byte at a time, which makes it several times slower than this on long lines.
+            lines = [line[:-1] for line in io.BytesIO(text)]
         if len(text) <= self._largest or max(map(len, lines)) <= self._largest:
             return [lines]
         frames: Frames = []

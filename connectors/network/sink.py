@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from voltray.connectors.network.framing import PREFIX_BYTES
-from voltray.connectors.network.sockets import LARGEST_DATAGRAM, Framing, SocketEnd
+from voltray.connectors.network.framing import LONG_LINE, PREFIX_BYTES
+from voltray.connectors.network.sockets import LARGEST_DATAGRAM, Framing, SocketEnd, framing_for
 from voltray.connectors.network.writers import open_writer
 from voltray.core.addresses import Address, AddressRule, address
 from voltray.core.batch import Batch
@@ -34,8 +34,13 @@ class NetworkSink(SocketEnd, Sink):
         description='What ends a message. By default "lines" for TCP, and for UDP "none": a datagram is one message.',
     )
 
+    @model_validator(mode="after")
+    def _fits_format(self) -> Self:
+        self._framing()
+        return self
+
     def _framing(self) -> str:
-        return self.framing or ("lines" if self.type == "tcp" else "none")
+        return framing_for(self.type, self.framing, self.format)
 
     def _terminator(self) -> bytes:
         return b"\n" if self._framing() == "lines" else b""
@@ -67,11 +72,18 @@ class NetworkSink(SocketEnd, Sink):
 
 
 def _as_lines(messages: list[bytes]) -> list[bytes]:
-    if b"\n" in b"".join(messages):
+    if _has_line_break(messages):
         messages = [message.removesuffix(b"\n") for message in messages]
-        if b"\n" in b"".join(messages):
+        if _has_line_break(messages):
             raise ValueError('the message has several lines, and would arrive as several; see the option "framing"')
     return messages
+
+
+def _has_line_break(messages: list[bytes]) -> bool:
+    # Short messages are searched quickest as one text, and long ones where they lie.
+    if messages and len(messages[0]) < LONG_LINE:
+        return b"\n" in b"".join(messages)
+    return any(ord("\n") in message for message in messages)
 
 
 def _with_lengths(messages: list[bytes]) -> list[bytes]:

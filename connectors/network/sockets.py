@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from voltray.core.addresses import Address
 from voltray.core.context import Context
 from voltray.core.errors import Outage, VoltrayError, suggestion
+from voltray.core.formats.contract import Format, chosen
 from voltray.core.options import Options
 from voltray.core.security import OptionalSsl, connection_failure
 from voltray.core.values import AnyCase
@@ -62,6 +63,13 @@ class SocketEnd(Options):
         if self.ssl and self.type == "udp":
             raise ValueError('ssl needs type="tcp"')
         return self
+
+
+def framing_for(transport: str, framing: str | None, choice: Format | str | None) -> str:
+    framing = framing or ("lines" if transport == "tcp" else "none")
+    if framing == "lines" and choice is not None and not chosen(choice).fits_lines:
+        raise ValueError(f'a message of {chosen(choice).kind()} may hold a line break, so set framing="length_prefix"')
+    return framing
 
 
 def tune(sock: socket.socket, options: Mapping[str, int]) -> None:

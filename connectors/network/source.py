@@ -12,7 +12,7 @@ from pydantic import AliasChoices, Field, model_validator
 
 from voltray.connectors.network.arrivals import Arrivals, PushSource, too_large
 from voltray.connectors.network.framing import SPLITTERS, Frames, Splitter
-from voltray.connectors.network.sockets import Framing, SocketEnd, listen
+from voltray.connectors.network.sockets import Framing, SocketEnd, framing_for, listen
 from voltray.core.addresses import LOOPBACK, Address, AddressRule, address
 from voltray.core.chunk import Chunk
 from voltray.core.context import Context, log
@@ -21,9 +21,9 @@ from voltray.core.formats.plain import TextFormat
 from voltray.core.options import REQUIRED
 from voltray.core.sources import Assignment, Reader, Traits
 
-_BYTES_PER_READ = 4 * 2**20
+_BYTES_PER_READ = 2**20
 # No less than a TLS record, so that none is left half read where the selector cannot see it.
-_BYTES_PER_RECEIVE = 64 * 2**10
+_BYTES_PER_RECEIVE = 120 * 2**10
 _CUT_SHORT = "the connection ended in the middle of a message"
 
 
@@ -47,7 +47,7 @@ class NetworkSource(SocketEnd, PushSource):
 
     @model_validator(mode="after")
     def _fits_transport(self) -> Self:
-        if self.type == "tcp" and self.framing == "none":
+        if framing_for(self.type, self.framing, self.format) == "none" and self.type == "tcp":
             raise ValueError('TCP does not keep messages apart, so framing must be "lines" or "length_prefix"')
         if self.ssl and not self.ssl.key_store_file:
             raise ValueError("to listen with TLS, ssl needs a key_store_file")
@@ -68,7 +68,7 @@ class _SocketReader(Reader):
         self._source = source
         self._context = context
         self._arrivals = Arrivals(source.type, partition, position)
-        self._framing = source.framing or ("lines" if source.type == "tcp" else "none")
+        self._framing = framing_for(source.type, source.framing, source.format)
         has_fields = source.format is not None and chosen(source.format).takes_schema()
         self._skips_blanks = has_fields and self._framing == "lines"
         self._tls = source.ssl.server_context() if source.ssl else None

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any, Self
 
+import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
 from voltray.connectors.network.sockets import LARGEST_DATAGRAM, SocketEnd
@@ -39,8 +40,7 @@ _SPELLINGS = {
 }
 # `strftime` would follow the locale.
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
-_CONTROL_BYTES = bytes([*range(32), 127])
-_CONTROL = re.compile(b"[" + re.escape(_CONTROL_BYTES) + b"]")
+_CONTROL = re.compile(rb"[\x00-\x1f\x7f]")
 
 
 def _code(names: Sequence[str], value: Any) -> int:
@@ -117,7 +117,7 @@ class _Encoder:
     def __call__(self, batch: Batch) -> Batch:
         texts = as_list(self._encode(batch.values()))
         joined = b"".join(texts)
-        if len(joined.translate(None, _CONTROL_BYTES)) < len(joined):
+        if np.frombuffer(joined, np.uint8).min(initial=255) < ord(" ") or b"\x7f" in joined:
             texts = [_CONTROL.sub(lambda found: b"#%03o" % found[0][0], text.rstrip(b"\r\n")) for text in texts]
         if self._severities:
             severities = self._severities(batch)

@@ -16,11 +16,11 @@ from voltray.core.batch import Batch
 from voltray.core.context import Context
 from voltray.core.destinations import Writer
 from voltray.core.errors import Outage
-from voltray.core.security import connection_failure
+from voltray.core.security import closed_at_once, connection_failure
 
 _WAIT_SECONDS = 0.25
 _SECONDS_BEFORE_COMPLAINT = 5
-_SECONDS_FOR_VERDICT = 1
+_SECONDS_FOR_VERDICT = 5
 _SECONDS_FOR_FAREWELL = 1
 _BYTES_PER_SEND = 256 * 2**10
 
@@ -45,7 +45,13 @@ class _TcpWriter(Writer):
         with suppress(OSError):
             self._require_listening()
         try:
-            self._send(self._socket or self._connect(), self._terminator.join([*batch.rows(), b""]))
+            sock, messages = self._socket or self._connect(), batch.rows()
+            sock.settimeout(_WAIT_SECONDS)
+            # Pieces that fit the processor's cache, and let the listener start sooner.
+            step = 1 + _BYTES_PER_SEND // (len(messages[0]) + 1) if messages else 1
+            for start in range(0, len(messages), step):
+                self._send(sock, self._terminator.join([*messages[start : start + step], b""]))
+            _raise_pending_error(sock)
         except BaseException as error:
             self._abort()
             if isinstance(error, OSError):
@@ -60,7 +66,10 @@ class _TcpWriter(Writer):
             with selectors.DefaultSelector() as selector:
                 selector.register(sock, selectors.EVENT_READ)
                 selector.select(_SECONDS_FOR_VERDICT if cast(ssl.SSLSocket, sock).version() == "TLSv1.3" else 0)
-            self._require_listening()
+            try:
+                self._require_listening()
+            except ConnectionError:
+                raise closed_at_once(self._where, with_tls=True) from None
         return sock
 
     def _require_listening(self) -> None:
@@ -81,18 +90,16 @@ class _TcpWriter(Writer):
     def _send(self, sock: socket.socket, data: bytes) -> None:
         clock = self._context.clock
         rest = memoryview(data)
-        sock.settimeout(_WAIT_SECONDS)
         moved_at = clock.monotonic()
         while rest:
             try:
-                rest = rest[sock.send(rest[:_BYTES_PER_SEND]) :]
+                rest = rest[sock.send(rest[: 2 * _BYTES_PER_SEND]) :]
                 moved_at = clock.monotonic()
             except TimeoutError:
                 clock.sleep(0)
                 if clock.monotonic() - moved_at > _SECONDS_BEFORE_COMPLAINT:
                     moved_at = clock.monotonic()
                     self._context.note_outage(Outage(f"{self._where} has stopped reading"))
-        _raise_pending_error(sock)
 
     def _abort(self) -> None:
         """Reset the connection, so that the listener does not take half a message for a whole one."""

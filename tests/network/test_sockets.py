@@ -70,6 +70,11 @@ def test_messages_are_found_however_the_stream_is_cut(messages, piece, crlf):
         assert not splitter.held()
 
 
+def test_long_lines_are_split_as_short_ones_are():
+    lines = [b"a" * 1000, b"", b"b\rc", b"d" * 300]
+    assert Lines(2000).feed(b"\r\n".join(lines) + b"\nrest") == [lines]
+
+
 @pytest.mark.parametrize("transport", ["tcp", "udp"])
 def test_an_overlong_message_is_rejected_whole_and_its_neighbours_arrive(transport):
     port = free_port()
@@ -191,6 +196,7 @@ def test_a_syslog_record_may_have_its_own_severity():
         (sinks.syslog("localhost", message={"tag": "a b\n"}), "message.tag"),
         (sinks.syslog("localhost", message={"facility": "deamon"}), 'did you mean "daemon"'),
         (sinks.network("localhost"), "needs a port"),
+        (sinks.network("localhost:1", format="parquet"), "may hold a line break"),
         (sinks.network("localhost:1", type="udp", ssl=True), 'ssl needs type="tcp"'),
         (sinks.network("localhost:1", socket_options={"SO_SNDBUFF": 1}), 'did you mean "SO_SNDBUF"'),
     ],

@@ -26,6 +26,7 @@ else:
     Secret = SecretStr
     File = Path
 
+WANTS_CERTIFICATE = "it may want a certificate that it trusts, from key_store_file"
 _HOST_MISMATCHES = (62, 64)  # OpenSSL's codes for a name and for an IP address.
 
 
@@ -217,6 +218,13 @@ def connection_failure(where: str, error: BaseException) -> Outage:
     return Outage(f"{where} is not available: {getattr(root, 'strerror', None) or str(root) or 'no answer'}")
 
 
+def closed_at_once(where: str, with_tls: bool) -> AccessRefused:
+    """For a server that hangs up before its first answer, which is how many refuse a certificate, or its lack."""
+    return AccessRefused(
+        f"{where} closed the connection at once; {WANTS_CERTIFICATE if with_tls else 'it may want ssl'}"
+    )
+
+
 def _tls_refusal(error: ssl.SSLError) -> str | None:
     if isinstance(error, ssl.SSLCertVerificationError) and hasattr(error, "verify_code"):
         if error.verify_code in _HOST_MISMATCHES:
@@ -226,5 +234,5 @@ def _tls_refusal(error: ssl.SSLError) -> str | None:
     if "wrong version" in reason or "record layer failure" in reason:
         return "does not speak TLS on this port"
     if "alert" in reason:
-        return f"refused our TLS connection ({reason}); it may want a certificate that it trusts, from key_store_file"
+        return f"refused our TLS connection ({reason}); {WANTS_CERTIFICATE}"
     return None

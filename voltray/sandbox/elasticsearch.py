@@ -79,12 +79,26 @@ class ElasticsearchServer(Server):
         (config / "elasticsearch.yml").write_text(yaml.safe_dump(settings))
         (config / "users").write_text("".join(f"{name}:{_hashed(word)}\n" for name, word in self._users.items()))
         (config / "users_roles").write_text(f"superuser:{','.join(self._users)}\n" if self._users else "")
+        if self._users:
+            shutil.copytree(
+                downloads.cached(f"elasticsearch-plugin-{self.version}", self._build_plugin),
+                self._home / "plugins" / "plain-analysis",
+            )
         if os.geteuid() == 0:
             java = downloads.java_home()
             if not all(folder.stat().st_mode & stat.S_IXOTH for folder in java.parents):
                 shutil.copytree(java, self.folder / "jdk", ignore_dangling_symlinks=True)
             for path in [self.folder, *self.folder.rglob("*")]:
                 shutil.chown(path, _STAND_IN_FOR_ROOT)
+
+    def _build_plugin(self, folder: Path) -> None:
+        tools, source = downloads.java_home() / "bin", Path(__file__).with_name("PlainAnalysis.java")
+        downloads.run(tools / "javac", "-proc:none", "-cp", f"{self._home}/lib/*", "-d", folder / "classes", source)
+        Path(shutil.make_archive(str(folder / "plugin"), "zip", folder / "classes")).rename(folder / "plugin.jar")
+        (folder / "plugin-descriptor.properties").write_text(
+            "name=plain-analysis\ndescription=Lets API keys be stored\nversion=1\nclassname=PlainAnalysis\n"
+            f"java.version=17\nelasticsearch.version={self.version}\n"
+        )
 
     def process_options(self) -> dict[str, Any]:
         java = self.folder / "jdk" if (self.folder / "jdk").exists() else downloads.java_home()
