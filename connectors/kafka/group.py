@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
@@ -65,20 +66,28 @@ class Backfill(Coordinator):
     def __init__(self, client: Client, settings: Mapping[str, Any], placement: Placement) -> None:
         self._client = client
         self._placement = placement
-        self._consumer = client.make(Consumer, {}, settings)
+        self._new_consumer = partial(client.make, Consumer, {}, settings)
+        self._consumer = self._new_consumer()
         self._ends = {name: self._range(name)[1] for name in self._all_partitions()} if placement.bounded else {}
         super().__init__(list(self._ends))
 
     def _all_partitions(self) -> list[str]:
-        topics = self._client.partitions(self._consumer, self._placement.topics)
+        return self._ask(lambda: self._partitions_known_to(self._consumer))
+
+    def _partitions_known_to(self, consumer: Consumer) -> list[str]:
+        topics = self._client.partitions(consumer, self._placement.topics)
         return [partition_name(topic, number) for topic, numbers in topics.items() for number in numbers]
 
     def _ask(self, request: Callable[[], T]) -> T:
         try:
             return request()
-        except KafkaException as error:
+        except (KafkaException, Outage) as error:
             self._consumer.poll(0)
-            raise self._client.outage(error.args[0]) from None
+            outage = error if isinstance(error, Outage) else self._client.outage(error.args[0])
+            # The client would go on asking through a connection that has gone silent.
+            self._consumer.close()
+            self._consumer = self._new_consumer()
+            raise outage from None
 
     def _checked(self, request: Callable[[], list[TopicPartition]]) -> list[TopicPartition]:
         results = self._ask(request)
@@ -153,7 +162,6 @@ class GroupMember(Backfill):
             except KafkaException as failure:
                 self._on_failure(failure.args[0])
         self._member.close()
-        super().close()
 
     def _serve_commit(self) -> None:
         with suppress(Empty):
@@ -212,9 +220,10 @@ class GroupMember(Backfill):
         """Let the supervisor read what we own; unless it needs every partition, and we lack some."""
         if self._exclusive:
             try:
-                complete = self._owned >= set(self._all_partitions())
+                complete = self._owned >= set(self._partitions_known_to(self._member))
             except VoltrayError:
-                complete = False
+                # Not knowing is no sign of another consumer, so the wait for that starts afresh.
+                complete, self._incomplete_since = False, None
             if not complete:
                 self._to_read = None
                 now = time.monotonic()
@@ -283,6 +292,7 @@ class GroupMember(Backfill):
         self._closing.set()
         self._settled.set()
         self._thread.join(REQUEST_SECONDS)
+        super().close()
 
 
 def _names(partitions: Sequence[TopicPartition]) -> set[str]:
