@@ -23,6 +23,8 @@ _WRITE_BUFFER_BYTES = 32 * 2**20
 
 
 def _absolute(path: Path | str) -> Path:
+    if not path:
+        raise ValueError("give a folder")
     return Path(path).expanduser().absolute()
 
 

@@ -86,3 +86,9 @@ def together(simulations, condition, seconds=60):
 def pass_time(simulations, seconds):
     until = simulations[0].clock.monotonic() + seconds
     together(simulations, lambda: simulations[0].clock.monotonic() >= until, seconds + 1)
+
+
+def lose_mail(simulation, stage):
+    """Nothing reaches this stage, as if it hung. Call it before the simulation's first step."""
+    post = simulation._hosts.post
+    simulation._hosts.post = lambda sender, address, message: address.stage == stage or post(sender, address, message)

@@ -8,7 +8,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from stores_help import open_shelf
+from stores_help import lose_mail, open_shelf
 
 from voltray import Pipeline, agg, sinks, stores, windows
 from voltray.testing import LogSource, Simulation
@@ -36,8 +36,7 @@ def _written(window):
     with tempfile.TemporaryDirectory() as folder:
         with Simulation(define(log, window, stores.rocksdb(folder, merge_size=1024), kept)) as simulation:
             # With a sink that never hears anything, every result stays in the outbox.
-            post = simulation._hosts.post
-            simulation._hosts.post = lambda sender, to, message: to.stage == "memory" or post(sender, to, message)
+            lose_mail(simulation, "memory")
             simulation.advance("1s")
         with open_shelf(stores.rocksdb(folder)) as shelf:
             pages = {name: base64.b64encode(shelf.get(name)).decode() for name in shelf.names()}

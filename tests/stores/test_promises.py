@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 import pytest
 from sinks_for_tests import CallbackSink
-from stores_help import TEN_SECONDS, contents, event, once_each, open_shelf, rows, sliding_by_batch, summing
+from stores_help import TEN_SECONDS, contents, event, lose_mail, once_each, open_shelf, rows, sliding_by_batch, summing
 
 from voltray import ConfigError, Pipeline, VoltrayError, agg, col, sinks, sources, windows
 from voltray.core.chunk import Chunk
@@ -44,6 +44,17 @@ def test_a_replay_of_the_whole_log_counts_nothing_twice(store):
     assert rows(kept.records) == [("a", 0, 10_000, 2, 2), ("a", 10_000, 20_000, 3, 3)]
 
 
+def test_a_log_that_is_shorter_than_what_the_store_covers_stops_the_job(store):
+    old, new = LogSource(), LogSource()
+    old.append([event(1), event(2), event(3)])
+    new.append([event(4)])
+    with Simulation(summing(old, store())[0]) as simulation:
+        simulation.advance("1s")
+    with pytest.raises(VoltrayError, match=r"partition 0 ends at 1, but the store .* up to 3"):
+        run(summing(new, store())[0])
+    assert new.bookmarks == {}
+
+
 def test_a_record_for_a_closed_window_is_late_after_a_restart(store):
     log, late = LogSource(), sinks.memory()
     pipeline, kept = summing(log, store(), windows.tumbling("10s", time="ts", late=late))
@@ -54,6 +65,33 @@ def test_a_record_for_a_closed_window_is_late_after_a_restart(store):
             simulation.stop()
     assert rows(kept.records) == [("a", 0, 10_000, 2, 2)]
     assert late.records == [event(3)]
+
+
+@pytest.mark.parametrize("where", ["its own partition", "another partition"])
+def test_a_late_record_whose_report_was_lost_is_reported_again_and_its_neighbours_count_once(store, where):
+    log, partition = LogSource(2), int(where == "another partition")
+
+    def start(late):
+        window = windows.tumbling("10s", time="ts", grace="0s", late=late, idle_timeout="1s")
+        pipeline, kept = summing(log, store(), window)
+        return Simulation(pipeline), kept
+
+    first, _ = start(sinks.memory())
+    lose_mail(first, "late")
+    with first:
+        log.append([event(15)])
+        first.advance("2s")
+        log.append([event(3), event(16)], partition)
+        first.advance("2s")
+    assert sum(cover.position for cover in contents(store())[0].covers) == 3
+
+    second, kept = start(late := sinks.memory())
+    with second:
+        log.append([event(25)])
+        second.advance("3s")
+    assert late.records == [event(3)]
+    assert rows(kept.records) == [("a", 10_000, 20_000, 2, 2)]
+    assert not any(cover.refused for cover in contents(store())[0].covers)
 
 
 def test_results_stay_in_the_store_until_delivered_and_come_again_with_the_same_id(store):

@@ -8,6 +8,7 @@ from stores_help import TEN_SECONDS, contents, event, once_each, pass_time, rows
 
 from voltray import ConfigError, VoltrayError, resources, sinks, sources, stores, windows
 from voltray.connectors.voltdb.store import VoltdbShelf
+from voltray.core.clock import Clock
 from voltray.core.errors import Outage
 from voltray.testing import LogSource, ManualClock, Simulation, run
 
@@ -146,6 +147,38 @@ def test_crashing_jobs_and_lost_replies_match_a_batch_computation(start, volt_st
     pass_time(list(jobs.values()), 10)
     assert rows(once_each(kept.records)) == sliding_by_batch(events, 10_000, 5000)
     assert not contents(volt_store())[0].outbox
+
+
+def test_copies_of_one_job_share_a_kafka_group_and_a_window(volt_store, kafka, group):
+    topic, kept, events = kafka.create_topic(partitions=4), sinks.memory(), []
+    window = windows.tumbling("10s", time="ts", grace="0s", late="drop", idle_timeout="1d")
+
+    def send(*seconds):
+        for partition in range(4):
+            events.extend(new := [event(second, partition, f"key {second % 3}") for second in seconds])
+            kafka.send(topic, new, partition=partition)
+
+    def copy():
+        options = {"group_id": group, "format": "json", "starting_offset": "earliest"}
+        source = sources.kafka(topic, bootstrap_servers=kafka.address, **options)
+        return Simulation(summing(source, volt_store(), window, sink=kept)[0], clock=Clock())
+
+    def read_by(job):
+        return job.status().total("records_in", "source")
+
+    send(*range(15))
+    with copy() as first:
+        together([first], lambda: kept.records)
+        with copy() as second:
+            together([first, second], lambda: second.status().state == "running", 120)
+            send(*range(15, 35))
+            together([first, second], lambda: len(once_each(kept.records)) == 9)
+            assert read_by(first) > 60 and read_by(second) > 0
+            first.stop()
+            expected = sliding_by_batch(events, 10_000, 10_000)
+            send(100)
+            together([second], lambda: len(once_each(kept.records)) == 12, 120)
+    assert rows(once_each(kept.records)) == expected
 
 
 def test_a_paused_database_holds_back_the_commit_and_loses_nothing(start, voltdb):

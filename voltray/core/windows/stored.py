@@ -87,7 +87,7 @@ class StoredWindow(PlacedWindow):
         return reason if self.store.local else None
 
     def feeder(self, context: Context, targets: int) -> Feeder:
-        return StoredFeeder(self.definition, context)
+        return StoredFeeder(self.definition, context, self.traits)
 
     def open(self, context: Context) -> EmitterTask:
         applicant = Applicant(self.definition, self.traits, self.store.sharing(context), context)

@@ -15,6 +15,8 @@ from voltray.core.batch import Batch, Rejection, Result
 from voltray.core.chunk import Chunk, DerivedChunk, Indices
 from voltray.core.context import Context
 from voltray.core.destinations import Feeder, InputState, Part
+from voltray.core.errors import VoltrayError
+from voltray.core.sources import Traits
 from voltray.core.windows.counting import CountFeeder
 from voltray.core.windows.definition import Definition
 from voltray.core.windows.feeder import WindowFeeder
@@ -80,7 +82,9 @@ class _Track:
 
 
 class StoredFeeder(Feeder):
-    def __init__(self, definition: Definition, context: Context) -> None:
+    def __init__(self, definition: Definition, context: Context, traits: Traits) -> None:
+        self._reads_log = definition.reads_source and traits.durable and traits.replayable
+        self._unreached: dict[Origin, int] = {}
         self._definition = definition
         self._context = context
         self._timed = isinstance(definition.window, TimeWindow)
@@ -104,6 +108,8 @@ class StoredFeeder(Feeder):
             if self._definition.reads_source and cover.partition not in self._context.partitions:
                 continue
             self._tracks[cover.origin] = _Track(cover.position, cover.position, _unpack_refused(cover.refused))
+            if self._reads_log and not cover.identity:
+                self._unreached[cover.origin] = cover.position
             if cover.refused:
                 self._with_refused.add(cover.origin)
             if cover.highest > NEVER and self._definition.reads_source:
@@ -164,7 +170,21 @@ class StoredFeeder(Feeder):
             if not len(track.refused):
                 self._with_refused.remove(origin)
 
+    def _require_same_log(self, state: InputState) -> None:
+        """In a topic that was made anew, the stored positions would drop records that were never counted."""
+        for origin, covered in list(self._unreached.items()):
+            read = self._context.meter.positions[origin.partition]
+            if read >= covered:
+                del self._unreached[origin]
+            elif origin.partition in state.caught_up:
+                raise VoltrayError(
+                    f"partition {origin.partition} ends at {read}, but the store of {self._definition.name} has its "
+                    f"records up to {covered}. If the topic was made anew, give the window a new store, and the "
+                    "source a new group_id"
+                )
+
     def advance(self, state: InputState) -> list[Part]:
+        self._require_same_log(state)
         self._forget_reported(dict(state.confirmed))
         for part in self._inner.advance(state):
             self._mark = part.batch.note
