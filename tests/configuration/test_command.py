@@ -121,10 +121,11 @@ def test_voltsps_command_line_runs_scripts_on_ray_and_keeps_secrets(write):
                     text: str
 
                 def process(text):
-                    logging.warning("saw %s", text)
+                    logging.getLogger("mine").info("saw %s", text)
                     return Word(text if text == "HELLO" else int(text))
           - javascript: "word => word.text + '!'"
         sink: stdout
+        logging: {loggers: {mine: INFO}}
         onError:
           deadLetter: stdout
           handler: "lambda letter: letter.error"
