@@ -25,7 +25,7 @@ class Settings(NamedTuple):
 
     address: tuple[str, int]
     polars_threads: int
-    log_level: int
+    log_levels: dict[str, int]
     import_paths: list[str]
     driver: str | None
     """The driver's host name, where it may have another disk."""
@@ -130,7 +130,8 @@ class Shell:
         forwarder = _Forwarder(self.outbox.put)
         sys.stdout = sys.stderr = forwarder
         logging.getLogger().addHandler(forwarder)
-        logging.getLogger("voltray").setLevel(settings.log_level)
+        for name, level in settings.log_levels.items():
+            logging.getLogger(name).setLevel(level)
         self.seat = Seat(Address(*settings.address))
         self.link = DriverLink(self.outbox.put, settings.driver or "", settings.modules)
         if settings.driver:

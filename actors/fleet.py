@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import pickle
 import socket
 import sys
@@ -57,7 +58,9 @@ class Fleet:
         self._actor_timeout = actor_timeout
         self._probes: dict[str, Any] = {}
         shipped = (None, frozenset[str]()) if runtime.embedded() else (socket.gethostname(), shipping.users_modules())
-        self._settings = Settings(("", 0), 1, log.getEffectiveLevel(), sys.path, *shipped)
+        loggers = [each for each in list(log.manager.loggerDict.values()) if isinstance(each, logging.Logger)]
+        levels = {each.name: each.level for each in loggers if each.level and each.name.partition(".")[0] != "ray"}
+        self._settings = Settings(("", 0), 1, levels | {log.name: log.getEffectiveLevel()}, sys.path, *shipped)
 
     def machines(self, counting_ours: bool = True) -> list[Machine]:
         """The machines that take work. With `counting_ours`, what our actors hold counts as free."""
@@ -153,6 +156,9 @@ class Fleet:
         except RayError as error:
             log.debug("%s: %s", member.wish.address, error)
             reason = "ran out of memory" if isinstance(error, OutOfMemoryError) else "has died"
+            if getattr(error, "actor_init_failed", False):
+                cause = str(error).strip().splitlines()[-1]
+                reason = f"could not start ({cause}); every node needs the same voltray as the driver"
         with self.lock:
             if self.lose(member):
                 self._on_loss(member, reason)
@@ -164,7 +170,8 @@ class Fleet:
         elif isinstance(item, Printed):
             sys.stderr.write(item.text)
         elif isinstance(item, Logged):
-            log.log(item.level, "%s", item.text)
+            # The actor has judged its level, by the logger that it was written to.
+            log.handle(log.makeRecord(log.name, item.level, "", 0, "%s", (item.text,), None))
         elif isinstance(item, Arrived):
             member.machine, member.arrived = item.machine, True
         elif isinstance(item, Question):

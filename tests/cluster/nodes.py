@@ -58,7 +58,7 @@ class Node(Server):
     def environment(self):
         token = {"RAY_AUTH_TOKEN_PATH": str(Path.home() / ".ray" / "auth_token")}
         # Ray never gives a silent node up, so whatever notices one is our own deadline.
-        patience = {"RAY_health_check_failure_threshold": "1000"}
+        patience = {"RAY_health_check_failure_threshold": "1000", "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "300"}
         return os.environ | kept_to_this_machine(self.folder) | token | patience
 
     def process_options(self):

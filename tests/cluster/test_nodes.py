@@ -78,11 +78,11 @@ def test_windows_stay_exact_while_nodes_are_killed_cut_off_and_added(cluster, ka
         send_more()
         assert results() == expected()
         assert machines_of(job) == set(by_id) - {killed, silent}
-        by_id[silent].signal_all(signal.SIGCONT)  # Its old transactional sink wakes up, and must be fenced.
+        by_id[silent].signal_all(signal.SIGCONT)  # Its old transactional sink wakes up too.
 
         send_more()
         (added,) = cluster.add({})
-        eventually(lambda: added.id in machines_of(job, "source"), PATIENCE)
+        eventually(lambda: machines_of(job, "source") == {*by_id, added.id} - {killed}, PATIENCE)
         send_more()
         assert results() == expected()
         assert job.stop().restarts >= 2
@@ -104,7 +104,7 @@ def test_sinks_sit_beside_their_sources_and_a_drained_node_repeats_nothing(clust
             sent += 20
         return condition()
 
-    with stream.terminate_with_sink(sinks.kafka(copies)).start(address=cluster.address) as job:
+    with stream.terminate_with_sink(sinks.kafka(copies)).start(address=cluster.address, actor_timeout="1m") as job:
         eventually(lambda: flowing(lambda: len(job.hosts.whereabouts()) == 4), PATIENCE)
         places = job.hosts.whereabouts()
         assert [places["source", n] for n in range(2)] == [places["kafka", n] for n in range(2)]

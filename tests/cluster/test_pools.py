@@ -90,7 +90,7 @@ def test_partitions_are_gathered_and_a_killed_replica_loses_nothing(kafka, group
         kafka.send(topic, range(1500), partition=partition)
     source = sources.kafka(topic, bootstrap_servers=kafka.address, group_id=group, max_poll_records=50)
     stream = Pipeline().consume_from_source(source).process_with(slowly, replicas=1)
-    with stream.terminate_with_sink(kept).start(parallelism=3) as job:
+    with stream.terminate_with_sink(kept).start(parallelism=3, actor_timeout="1m") as job:
         eventually(lambda: kept.records)
         ray.kill(job.hosts.actors[Address("slowly", 0)])
         eventually(lambda: len(set(kept.records)) == 4500, 120)

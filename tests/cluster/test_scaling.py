@@ -75,15 +75,15 @@ def test_a_backlog_raises_parallelism_and_it_falls_again_with_nothing_lost(kafka
 
     def grown():
         nonlocal sent
-        while sent - len(kept.records) < 2000 + sent // 4:
-            kafka.send(topic, range(sent, sent + 100), partition=sent // 100 % 2)
-            sent += 100
+        for partition in range(2) if sent - len(kept.records) < 2000 else ():
+            kafka.send(topic, range(sent, sent + 500), partition=partition)
+            sent += 500
         return source_actors(job) == 2
 
     def command(*arguments):
         return subprocess.run([sys.executable, "-m", "voltray", *arguments], capture_output=True, text=True)
 
-    with pipeline.start(min_parallelism=1, parallelism=2, scale_interval="2s") as job:
+    with pipeline.start(min_parallelism=1, parallelism=2, scale_interval="2s", actor_timeout="1m") as job:
         assert eventually(lambda: source_actors(job)) == 1
         eventually(grown, 120)
         eventually(lambda: source_actors(job) == 1, 180)

@@ -53,6 +53,13 @@ class Launched:
             f"HostKey {home}/host_key\nAuthorizedKeysFile {home}/user_key.pub\nStrictModes no\n"
             f"SetEnv {' '.join(f'{name}={value}' for name, value in own.items())}\n"
         )
+        server = f"exec {ssh}/sshd -i -f {home}/sshd_config"
+        if os.getuid() == 0:
+            # As root it needs a user and an empty folder of its own. Private mounts leave the machine as it is.
+            (home / "passwd").write_text(Path("/etc/passwd").read_text() + "sshd:x:65534:65534::/:/bin/false\n")
+            mounts = f"mount --bind {home}/passwd /etc/passwd && mount -t tmpfs none /var && mkdir -m 755 /var/empty"
+            server = f"exec unshare --mount sh -c '{mounts} && {server}'"
+        (home / "sshd.sh").write_text(server)
         launcher = yaml.safe_load(LAUNCHER_FILE.read_text())
         # `ray stop` would end every Ray on this machine.
         (start,) = [command for command in launcher["head_start_ray_commands"] if command != "ray stop"]
@@ -66,7 +73,7 @@ class Launched:
             "auth": {
                 "ssh_user": getpass.getuser(),
                 "ssh_private_key": str(home / "user_key"),
-                "ssh_proxy_command": f"{ssh}/sshd -i -f {home}/sshd_config",
+                "ssh_proxy_command": f"sh {home}/sshd.sh",
             },
             "file_mounts": {},
             "setup_commands": [],
