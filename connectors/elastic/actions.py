@@ -50,7 +50,7 @@ class Encoder:
         self._prefix = f"{context.pipeline}:{context.stage}:"
 
     def __call__(self, batch: Batch) -> Batch:
-        dead = np.zeros(0) if batch.columnar else np.array([_is_tombstone(row) for row in batch.rows()])
+        dead = np.zeros(0, bool) if batch.columnar else np.array([_is_tombstone(row) for row in batch.rows()])
         if not dead.any():
             return batch.with_data(self._living(batch))
         graves, living = np.flatnonzero(dead), np.flatnonzero(~dead)
@@ -105,7 +105,7 @@ def _fields_or_text(key: Any) -> Mapping[str, Any] | str:
         return key
     text = as_text(key, "key")
     with suppress(msgspec.DecodeError):
-        return msgspec.json.decode(text, type=dict[str, Any] | str)  # type: ignore[no-any-return]
+        return msgspec.json.decode(text, type=dict[str, Any] | str)
     return text
 
 

@@ -25,7 +25,7 @@ class ElasticConnection(Options):
         validation_alias=AliasChoices("address", "addresses"),
         description="One node or several, each as host:port.",
     )
-    ssl: OptionalSsl = Field(default=None, repr=False, description="TLS; with a key store, mutual TLS.")
+    ssl: OptionalSsl = Field(default=None, description="TLS; with a key store, mutual TLS.")
     auth: Auth | None = Field(
         default=None, repr=False, description="A user and password, or an API key in its encoded form."
     )

@@ -28,9 +28,7 @@ def _size(value: Any) -> Any:
 
 
 class HttpConnection(Options):
-    ssl: OptionalSsl = Field(
-        default=None, repr=False, description="TLS settings, where the defaults of https will not do."
-    )
+    ssl: OptionalSsl = Field(default=None, description="TLS settings, where the defaults of https will not do.")
     auth: Auth | None = Field(default=None, repr=False, description="A basic login, or a bearer key.")
     oauth: OAuth | None = Field(default=None, repr=False, description="Client credentials, for a bearer token.")
     headers: FixedHeaders = Field(default={}, repr=False, description="Headers of every request.")
@@ -95,7 +93,8 @@ class Session:
             hung_up = isinstance(error, aiohttp.ServerDisconnectedError) or getattr(error, "errno", 0) in _HANG_UPS
             if url.scheme == "https" and not self._answered and (hung_up or isinstance(error, ConnectionResetError)):
                 raise closed_at_once(self._where, with_tls=True) from None
-            raise connection_failure(self._where, error) from None
+            failure = connection_failure(self._where, error)
+            raise type(failure)(str(failure).replace(str(url), str(url.origin()))) from None
         self._answered = True
         if reply.status < 300:
             return Reply(reply.status, "", "")

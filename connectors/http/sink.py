@@ -34,7 +34,7 @@ _JSON = "application/json"
 _TEXT = "text/plain; charset=utf-8"
 _BYTES = "application/octet-stream"
 _TYPES_OF_FORMATS = {"json": _JSON, "text": _TEXT, "csv": "text/csv; charset=utf-8"}
-_TYPES_OF_VALUES = {str: _TEXT, bytes: _BYTES, bytearray: _BYTES}
+_TYPES_OF_VALUES: dict[type, str] = {str: _TEXT, bytes: _BYTES, bytearray: _BYTES}
 
 
 class HttpSink(HttpConnection, Sink):

@@ -35,9 +35,7 @@ class HttpSource(PushSource):
     path: str | None = Field(default=None, pattern="^/", description="The one path to serve; by default any.")
     expected_content_types: Names = Field(default=(), description="The media types to take; by default any.")
     headers: Names = Field(default=(), description="The request headers that become the record's headers.")
-    ssl: OptionalSsl = Field(
-        default=None, repr=False, description="TLS; with a trust store, senders must show a certificate."
-    )
+    ssl: OptionalSsl = Field(default=None, description="TLS; with a trust store, senders must show a certificate.")
     auth: Auth | None = Field(
         default=None, repr=False, description="What senders must give: a basic login, or a bearer key."
     )

@@ -41,8 +41,8 @@ class KafkaConnection(Options):
     """Client settings that the guarantees rest on, each with what to do instead."""
 
     bootstrap_servers: Names = Field(default=REQUIRED, min_length=1, description="Brokers, each as host:port.")
-    ssl: OptionalSsl = Field(default=None, repr=False, description="TLS; with a key store, mutual TLS.")
-    auth: OptionalLogin = Field(default=None, repr=False, description="The user and password for SASL.")
+    ssl: OptionalSsl = Field(default=None, description="TLS; with a key store, mutual TLS.")
+    auth: OptionalLogin = Field(default=None, description="The user and password for SASL.")
     sasl_mechanism: Annotated[Literal["plain", "scram-sha-256", "scram-sha-512"], AnyCase] = Field(
         default="plain", description="How auth is sent. Without ssl, plain shows the password to the network."
     )

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from paho.mqtt import client as paho
-from paho.mqtt.enums import CallbackAPIVersion
+from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
@@ -57,8 +57,8 @@ class MqttConnection(Options):
         default="5", description="The protocol. In 3.1.1 a broker cannot say that it has refused a message."
     )
     websocket: Websocket | None = Field(default=None, description="Connect through a WebSocket.")
-    ssl: OptionalSsl = Field(default=None, repr=False, description="TLS; with a key store, mutual TLS.")
-    auth: OptionalLogin = Field(default=None, repr=False, description="The user and password.")
+    ssl: OptionalSsl = Field(default=None, description="TLS; with a key store, mutual TLS.")
+    auth: OptionalLogin = Field(default=None, description="The user and password.")
     oauth: OAuth | None = Field(
         default=None,
         repr=False,
@@ -110,22 +110,23 @@ class Broker:
 class _Client(paho.Client):
     """Reports two refusals that paho loses."""
 
-    def _handle_pubrec(self) -> paho.MQTTErrorCode:
+    def _handle_pubrec(self) -> MQTTErrorCode:
         # At QoS 2 it would go on, and report the message as published.
         return self._refuse() if self._reason() >= _FIRST_FAILURE else super()._handle_pubrec()
 
-    def _handle_pubackcomp(self, cmd: Literal["PUBACK", "PUBCOMP"]) -> paho.MQTTErrorCode:
+    def _handle_pubackcomp(self, cmd: Literal["PUBACK", "PUBCOMP"]) -> MQTTErrorCode:
         # Mosquitto gives this reason where the standard does not, and paho would drop the connection.
         return self._refuse() if self._reason() == _PACKET_TOO_LARGE else super()._handle_pubackcomp(cmd)
 
     def _reason(self) -> int:
         return int.from_bytes(self._in_packet["packet"][2:3])
 
-    def _refuse(self) -> paho.MQTTErrorCode:
+    def _refuse(self) -> MQTTErrorCode:
         if (number := int.from_bytes(self._in_packet["packet"][:2])) not in self._out_messages:
-            return paho.MQTTErrorCode.MQTT_ERR_SUCCESS
+            return MQTTErrorCode.MQTT_ERR_SUCCESS
         kind = PacketTypes.DISCONNECT if self._reason() == _PACKET_TOO_LARGE else PacketTypes.PUBREC
-        return self._do_on_publish(number, ReasonCode(kind, identifier=self._reason()), Properties(kind))
+        properties = Properties(kind)  # type: ignore[no-untyped-call]
+        return self._do_on_publish(number, ReasonCode(kind, identifier=self._reason()), properties)
 
 
 class Connection:

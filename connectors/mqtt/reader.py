@@ -92,7 +92,7 @@ class _Subscriber:
     def connect(self) -> Connection:
         session = None
         if self._qos:
-            session = Properties(PacketTypes.CONNECT)
+            session = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
             session.SessionExpiryInterval = min(int(seconds(self._source.session_expiry)), _NEVER_EXPIRES)
             session.ReceiveMaximum = self._source.max_unacknowledged
         connection = Connection(self._broker, self._client_id, session, self._has_room)
@@ -186,7 +186,7 @@ class _Subscriber:
     def _chunk(self, messages: list[MQTTMessage]) -> Chunk:
         headers = [getattr(message.properties, "UserProperty", None) for message in messages]
         return self._arrivals.chunk(
-            [message.payload for message in messages],
+            [bytes(message.payload) for message in messages],
             topics=[message.topic for message in messages],
             header_lists=headers if any(headers) else None,
         )

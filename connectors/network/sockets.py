@@ -51,7 +51,7 @@ SocketOptions = Annotated[Mapping[str, Annotated[int, Field(ge=0, lt=2**31)]], B
 
 class SocketEnd(Options):
     type: Transport = Field(default="tcp", description="The protocol.")
-    ssl: OptionalSsl = Field(default=None, repr=False, description="TLS, over TCP.")
+    ssl: OptionalSsl = Field(default=None, description="TLS, over TCP.")
     socket_options: SocketOptions = Field(
         default={},
         description="SO_SNDBUF, SO_RCVBUF, SO_KEEPALIVE, SO_LINGER, SO_BACKLOG or TCP_NODELAY. SO_TIMEOUT has no "

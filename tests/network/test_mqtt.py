@@ -13,6 +13,7 @@ from paho.mqtt.properties import Properties
 from voltray import ConfigError, Pipeline, VoltrayError, agg, col, sinks, sources, stores, windows
 from voltray.connectors.mqtt import reader
 from voltray.core.clock import Clock
+from voltray.core.errors import Superseded
 from voltray.sandbox.mosquitto import MosquittoServer
 from voltray.sandbox.server import free_port
 from voltray.testing import LogSource, Simulation, eventually
@@ -128,6 +129,12 @@ def test_parallel_readers_share_the_messages(broker, topic, peer, clients, caplo
         job.stop()
     assert sorted(job.kept.records, key=int) == numbers(60)
     assert "retrying" not in caplog.text
+
+
+def test_a_second_copy_with_the_same_session_takes_over(broker, topic):
+    source = sources.mqtt(topic, address=broker.address)
+    with reading(source) as older, reading(source), pytest.raises(Superseded, match="their own identifier"):
+        older.run_until(lambda: older.finished, "10s")
 
 
 def test_a_record_has_its_topic_and_properties_and_a_large_one_is_bad(broker, topic, peer):

@@ -182,10 +182,13 @@ def web_url(url: str) -> str:
     return url
 
 
-OptionalSsl = Annotated[Ssl | None, BeforeValidator(_switch, json_schema_input_type=Ssl | bool | None)]
+# Until options are validated a block may be a plain dict, which would print its secrets.
+OptionalSsl = Annotated[
+    Ssl | None, Field(repr=False), BeforeValidator(_switch, json_schema_input_type=Ssl | bool | None)
+]
 """The type of an `ssl` option. `true` stands for a block with no options."""
 
-OptionalLogin = Annotated[Auth | None, AfterValidator(_needs_user)]
+OptionalLogin = Annotated[Auth | None, Field(repr=False), AfterValidator(_needs_user)]
 """The type of an `auth` option, where the server knows no API keys."""
 
 WebUrl = Annotated[str, AfterValidator(web_url)]
