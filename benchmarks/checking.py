@@ -20,6 +20,12 @@ class Expectation:
         """A result accounts for its count `n`, or else for an equal share of the input."""
         self._closable_at = frame["ts"].max() - (GRACE_MS + 1000 if workload.keys and not workload.by_arrival else 0)
         self._rows = self._rows.with_columns(hash=self._hash(), weight=self._weight)
+        # Equal rows are told apart by a number. They are few, and numbering the others would be slow.
+        equal = self._rows.with_row_index().filter(col("hash").is_duplicated())
+        copies = equal.select(pl.int_range(pl.len()).over("hash")).to_series()
+        self._rows = self._rows.with_columns(
+            copy=pl.zeros(len(self._rows), pl.Int64, eager=True).scatter(equal["index"], copies)
+        )
         self.closable = self._rows.select((col("at") <= self._closable_at).sum()).item()
         """How many results an engine must have written once it has read everything."""
 
@@ -53,25 +59,23 @@ class Expectation:
             output = output.with_columns(diff=1, weight="n")
         output = output.with_columns(hash=self._hash())
         written = output.group_by("hash").agg(times=col("diff").sum()).filter(col("times") != 0)
-        rows = self._rows.select("hash", "lane", "at", "weight")
-        found = rows.join(written, on="hash").with_columns(copy=pl.int_range(pl.len()).over("hash"))
+        found = self._rows.select("hash", "copy", "lane", "at").join(written, on="hash")
         found = found.filter(col("copy") < col("times"))
         if len(found) != written["times"].abs().sum():
             surplus = written.join(found.group_by("hash").len(), on="hash", how="left")
             surplus = surplus.filter(col("times") != col("len").fill_null(0))
             self._judge_surplus(output.join(surplus, on="hash").unique("hash"), provisional)
         if complete:
-            due = rows.filter(col("at") <= self._closable_at)
+            is_due = col("at") <= self._closable_at
         else:
             # Rows were in flight at the end, so only the earlier part of each lane must be whole.
-            share = 0.5 if provisional else 0.8
-            limits = found.group_by("lane").agg(limit=col("at").quantile(share, "lower"))
-            due = rows.join(limits, on="lane").filter(col("at") < col("limit"))
-        missing = due.group_by("hash").len().join(written, on="hash", how="left")
-        missing = missing.filter(col("times").fill_null(0) < col("len"))
-        if len(missing):
-            examples = self._rows.join(missing, on="hash", how="semi").drop("hash", "weight").sort("at")
-            raise RunFailed(f"{len(missing):,} of {len(due):,} results are missing, such as {_show(examples)}")
+            limits = found.group_by("lane").agg(col("at").quantile(0.5 if provisional else 0.8, "lower"))
+            is_due = col("at") < col("lane").replace_strict(limits["lane"], limits["at"], default=0)
+        due, arrived = (rows.select(is_due.sum()).item() for rows in (self._rows, found))
+        if arrived < due:
+            missing = self._rows.filter(is_due).join(found, on=["hash", "copy"], how="anti").sort("at")
+            examples = _show(missing.select(*self._schema))
+            raise RunFailed(f"{due - arrived:,} of {due:,} results are missing, such as {examples}")
         if not len(found):
             raise RunFailed("no result could be checked")
         return len(found)

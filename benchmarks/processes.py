@@ -97,6 +97,7 @@ class Engines:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.jvm: Processes | None = None
+        self.jvm_has_run: set[str] = set()
 
     @contextmanager
     def running(self, engine: str, job: Job, threads: int = WORKERS) -> Iterator[Processes]:
@@ -144,3 +145,4 @@ class Engines:
         if self.jvm:
             self.jvm.kill()
             self.jvm = None
+            self.jvm_has_run.clear()

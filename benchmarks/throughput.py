@@ -110,11 +110,14 @@ def _account(samples: list[Sample], output: Topic | Folder, expectation: Expecta
 
 
 def warm_up_jvm(bench: Bench, workload: Workload = WORKLOADS["transform"]) -> None:
-    if not bench.engines.jvm:
+    """Give the compiler a job that is not measured: once with windows, and once without."""
+    kind, done = "windows" if workload.keys else "records", bench.engines.jvm_has_run
+    if kind not in done:
         job, output = bench.job(workload.query_for("flink"), bench.place_of(workload.input))
-        say("warming up Flink's JVM")
+        say(f"warming up Flink's JVM on {kind}")
         with bench.engines.running("flink", job) as processes:
-            watch(processes, output, _JVM_WARM_UP_SECONDS * min(1, bench.scale), bench.timeout)
+            watch(processes, output, _JVM_WARM_UP_SECONDS * min(1, bench.scale) / (1 + len(done)), bench.timeout)
+            done.add(kind)
         output.delete()
 
 
@@ -144,11 +147,15 @@ def measure(
         written = _account(seen.samples, output, expectation)
     finally:
         output.delete()
-    checked = expectation.check(written, seen.complete and not drains, provisional)
     first, last = _whole_run(seen.samples, job) if timed_whole else _steady_part(seen.samples, warm_up, seen.complete)
     records = last.records - first.records
+    rate = records / (last.time - first.time)
+    try:
+        checked = expectation.check(written, seen.complete and not drains, provisional)
+    except RunFailed as failure:
+        raise RunFailed(f"at {rate:,.0f} records a second, {failure}") from None
     return {
-        "rate": records / (last.time - first.time),
+        "rate": rate,
         "cpu_us": (last.cpu - first.cpu) / records * 1e6,
         "megabytes": seen.megabytes,
         "seconds": last.time - first.time,
