@@ -32,6 +32,7 @@ _SAMPLE_BYTES = 3 * 2**20
 _SAMPLE_SECONDS = 1.0
 _LAYOUT_LINES = 200
 _LAYOUT_BYTES = 2**18
+_FIGURE = re.compile(r"[+\-(.]?\d")
 _EXCEL_HINT = re.compile(rb'"?sep=(.)"?')
 
 
@@ -191,10 +192,15 @@ def _find_layout(
     names = [re.sub(ESCAPED_FORMULA, r"\1", name) for name in names] if format.escape_formulas else names
     if "\ufffd" in "".join(names):
         raise Unreadable(NOT_UTF8)
-    if format.header is None and not schema and _is_data(lines[place:], dialect):
+    if format.header is None and not schema and any(map(_FIGURE.match, names)) and _is_data(lines[place:], dialect):
         raise Unreadable(
             f'line {numbers[place]} looks like data, not a header; say which it is, as in format={{"csv": '
             '{"header": False, "columns": [...]}} or {"header": True}'
+        )
+    if row and not schema and _either_may_be_header(table[row - 1 :]):
+        raise Unreadable(
+            f"line {numbers[place - 1]} has fewer cells than line {numbers[place]}, and either may be the header; say "
+            f'how many lines stand above it, as in format={{"csv": {{"skip_lines": {numbers[place - 1] - 1}}}}}'
         )
     if row:
         log.info("taking line %d for the header of a CSV file, and those above it for a title", numbers[place])
@@ -208,6 +214,18 @@ def _header_row(table: Sequence[tuple[int, list[str]]], schema: pl.Schema | None
     wanted = set(map(_loosely, schema or ()))
     naming = (row for row, (_, cells) in enumerate(table) if wanted and wanted <= set(map(_loosely, cells)))
     return next(naming, find_header(table))
+
+
+def _either_may_be_header(table: Sequence[tuple[int, list[str]]]) -> bool:
+    """Of the first two rows. Words above a column of figures show that the second is, and so does a gap before it."""
+    (title_place, title), (place, names), *rows = table
+    if title_place + 1 < place or sum(map(bool, title)) < max(2, len(names) / 2):
+        return False
+    for column, name in enumerate(names):
+        below = [cells[column] for _, cells in rows if column < len(cells) and cells[column]]
+        if below and name and not _FIGURE.match(name) and all(map(_FIGURE.match, below)):
+            return False
+    return True
 
 
 def _is_data(lines: Sequence[bytes], dialect: Dialect) -> bool:

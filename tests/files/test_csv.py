@@ -61,6 +61,8 @@ def test_a_table_is_the_same_however_it_was_saved(tmp_path, way, schema):
         ("n;x\n1;1.234\n", "line 2.*'1.234'.*decimal", {"decimal": ","}, 1234),
         ('n,x\n1,"1,234"\n', "decimal", {"decimal": ","}, 1.234),
         ("1,2\n3,4\n", "line 1 looks like data", {"header": False, "columns": ["n", "x"]}, 2),
+        ("n,x,\na,b,c\nd,e,f\n", 'either may be the header.*"skip_lines": 0', {"skip_lines": 0}, "b"),
+        ("By,Ann\nn,x,y\nd,e,f\n", "either may be the header", {"skip_lines": 1}, "e"),
         ("x,x\n1,2\n", 'two columns "x"', {"columns": ["n", "x"]}, 2),
     ],
 )
@@ -160,3 +162,7 @@ def test_odd_cells_in_a_column_of_numbers(tmp_path, caplog):
     assert records == [{"a": -1.5, "b": "1"}, {"a": -2.5, "b": "2"}, {"a": 4, "b": "about 4"}]
     assert [letter.position for letter in dead] == [4]
     assert "on line 5, \"b\" is 'about 4', so this column of numbers is read as text" in caplog.text
+
+
+def test_the_unnamed_index_that_pandas_writes(tmp_path):
+    assert read(saved(tmp_path, ",a\n0,x\n"), format="csv") == ([{"column_1": 0, "a": "x"}], [])

@@ -56,6 +56,8 @@ def _column_type(kind: Any) -> Any:
         return _TYPES_BY_NAME[kind.lower()]
     if kind is datetime or kind is pl.Datetime:
         return _UTC_TIME
+    if kind is pl.Categorical:
+        return pl.Categorical()
     if kind is Decimal:
         return _TYPES_BY_NAME["decimal"]
     if isinstance(kind, Mapping) or _is_record_class(kind):
