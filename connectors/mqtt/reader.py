@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 from paho.mqtt.client import MQTTMessage
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
@@ -19,6 +20,7 @@ from voltray.connectors.network.arrivals import Arrivals, too_large
 from voltray.core.chunk import Chunk
 from voltray.core.context import Context, log
 from voltray.core.errors import Outage, VoltrayError
+from voltray.core.records import Headers
 from voltray.core.sources import Assignment, Reader
 from voltray.core.values import seconds
 
@@ -31,6 +33,16 @@ _OVERHEAD_BYTES = 1024
 """What a waiting message is taken to cost beside its payload."""
 _SECONDS_BETWEEN_TRIES = 0.5
 _NEVER_EXPIRES = 2**32 - 1
+
+
+class _Message(msgspec.Struct, gc=False):
+    """What we need of paho's message, whose many parts would keep the garbage collector busy while it waits."""
+
+    payload: bytes
+    topic: str
+    headers: Headers | None
+    number: int | None
+    """What to acknowledge it by."""
 
 
 class MqttReader(Reader):
@@ -82,7 +94,7 @@ class _Subscriber:
         self._client_id = source.session_name(context) + ("" if arrivals.partition == "0" else f"-{arrivals.partition}")
         self._qos = min(int(source.qos), 1)
         self._connection: Connection | None = None
-        self._waiting: deque[MQTTMessage] = deque()
+        self._waiting: deque[_Message] = deque()
         self._waiting_bytes = 0
         self._unconfirmed: deque[tuple[int, list[int]]] = deque()
         self._outage = Outage(f"{broker.where} is not available")
@@ -126,7 +138,10 @@ class _Subscriber:
                 raise VoltrayError(f'{self._broker.where} serves "{name}" only at QoS 0, which can lose; set qos=0')
 
     def _on_message(self, _: Any, __: Any, message: MQTTMessage) -> None:
-        self._waiting.append(message)
+        headers = getattr(message.properties, "UserProperty", None)
+        self._waiting.append(
+            _Message(bytes(message.payload), message.topic, headers, message.mid if message.qos else None)
+        )
         self._waiting_bytes += len(message.payload) + _OVERHEAD_BYTES
 
     def _has_room(self) -> bool:
@@ -167,7 +182,7 @@ class _Subscriber:
         raise self._outage.with_traceback(None)
 
     def _take(self, limit: int) -> list[Chunk]:
-        messages: list[MQTTMessage] = []
+        messages: list[_Message] = []
         floor = self._waiting_bytes - _BYTES_PER_READ
         while self._waiting and len(messages) < limit and self._waiting_bytes > floor:
             messages.append(message := self._waiting.popleft())
@@ -179,14 +194,14 @@ class _Subscriber:
                 chunks.append(self._chunk(list(run)))
             else:
                 chunks += (self._arrivals.refused(f"{too_large(largest)} (on {each.topic})") for each in run)
-        if self._connection and (numbers := [message.mid for message in messages if message.qos]):
+        if self._connection and (numbers := [message.number for message in messages if message.number]):
             self._unconfirmed.append((self._arrivals.position, numbers))
         return chunks
 
-    def _chunk(self, messages: list[MQTTMessage]) -> Chunk:
-        headers = [getattr(message.properties, "UserProperty", None) for message in messages]
+    def _chunk(self, messages: list[_Message]) -> Chunk:
+        headers = [message.headers for message in messages]
         return self._arrivals.chunk(
-            [bytes(message.payload) for message in messages],
+            [message.payload for message in messages],
             topics=[message.topic for message in messages],
             header_lists=headers if any(headers) else None,
         )

@@ -39,11 +39,10 @@ class Lines(Splitter):
         if self._skipping:
             _, newline, data = data.partition(b"\n")
             self._skipping = not newline
-        whole, newline, rest = data.rpartition(b"\n")
-        if newline:
-            frames = self._split(b"".join([self._buffer, whole, newline]))
+        if end := data.rfind(b"\n") + 1:
+            frames = self._split(b"".join([self._buffer, memoryview(data)[:end]]))
             self._buffer.clear()
-        self._buffer += rest
+        self._buffer += data[end:]
         if len(self._buffer) > self._largest + len(b"\r"):
             self._buffer.clear()
             self._skipping = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -63,7 +64,8 @@ class NetworkSink(SocketEnd, Sink):
             encoded = frame(encoded) if frame else encoded
             if room and (largest := max(map(len, encoded), default=0)) > room:
                 raise ValueError(f"the message has {largest:,} bytes, and a datagram holds {room:,}")
-            return batch.with_data(encoded)
+            # `with_data` would look through the records again, for keys and headers that no socket needs.
+            return replace(batch, data=encoded)
 
         return messages
 
