@@ -146,3 +146,10 @@ def test_frames_of_every_type_cross_between_nodes_unchanged():
         }
     )
     assert through(frame, lambda s: s) == frame.to_dicts()
+
+
+def test_a_pipeline_runs_under_a_notebooks_event_loop():
+    async def cell():
+        return through(["a"], lambda s: s.process_with(str.upper))
+
+    assert asyncio.run(cell()) == ["A"]

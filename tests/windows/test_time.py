@@ -263,3 +263,10 @@ def test_offset_metadata_of_a_newer_format_is_refused_and_that_of_other_tools_ig
     log.bookmarks["0"] = Bookmark(0, '{"voltray": 2}')
     with pytest.raises(VoltrayError, match="newer voltray"):
         Job(log=log).simulation.advance()
+
+
+def test_the_gauge_counts_open_windows_and_not_partial_aggregates():
+    job = Job(log=LogSource(batch_size=1))
+    for _ in range(3):
+        job.send([*events(1, key="a"), *events(2, key="b")], then="2s")
+    assert job.simulation.status().meters["window", 0].gauges["open_windows", "window"] == 2

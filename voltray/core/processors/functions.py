@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from itertools import chain
 from types import NoneType
@@ -55,7 +56,7 @@ class Caller:
         return self._runner.run(result) if inspect.iscoroutine(result) else result
 
     def close(self) -> None:
-        with self._runner:
+        with closing(self._runner):
             if closer := getattr(self._function, "close", None):
                 self.finish(closer())
 

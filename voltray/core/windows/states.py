@@ -57,11 +57,15 @@ class State(ABC):
     def add(self, partials: pl.DataFrame) -> None:
         self._keep(partials)
         if len(self) > max(_ROWS_PER_PAGE, 2 * self._rows_when_compacted):
-            self._keep(self.compacted(stacked(self._take(None))))
-            self._rows_when_compacted = len(self)
+            self.compact()
         elif len(self._held) > _MOST_FRAMES:
             self._held, small = self._held[:1], self._held[1:]
             self._keep(stacked([held.frame for held in small]).rechunk())
+
+    def compact(self) -> None:
+        if self._held:
+            self._keep(self.compacted(stacked(self._take(None))))
+        self._rows_when_compacted = len(self)
 
     def earliest(self) -> int:
         """No record before this time feeds an open window."""

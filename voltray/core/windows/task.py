@@ -26,6 +26,7 @@ from voltray.core.windows.watermarks import Mark, Marks
 CROWDED_ROWS = 500_000
 _ROWS_PER_BATCH = 20_000
 _REST_PER_SECOND_OF_CLOSING = 2
+_REST_PER_SECOND_OF_COUNTING = 100
 
 
 def result_batch(definition: Definition, results: pl.DataFrame, stable: bool = True) -> Batch:
@@ -55,7 +56,7 @@ class WindowTask(EmitterTask):
         self._allowed = NEVER
         self._latest = NEVER
         self._paging = False
-        self._rested_at = 0.0
+        self._rested_at = self._count_due = 0.0
         self._holds: list[tuple[int, int, Callable[[], None]]] = []
         self._numbers = count()
 
@@ -77,6 +78,7 @@ class WindowTask(EmitterTask):
             self._latest = max(self._latest, latest)
             if self._definition.recovery == "hold":
                 heapq.heappush(self._holds, (latest, next(self._numbers), output.hold()))
+            self._count_open()
         return [Rejection(row, LATE) for row in np.flatnonzero(late).tolist()]
 
     def deadline(self) -> float | None:
@@ -101,7 +103,14 @@ class WindowTask(EmitterTask):
             while self._holds and self._holds[0][0] < still_open:
                 heapq.heappop(self._holds)[2]()
         self._context.gauge("watermark", self._state.closed / 1e6)
-        self._context.gauge("open_windows", len(self._state))
+        self._count_open()
+
+    def _count_open(self) -> None:
+        """One for each key and slice, or session. That takes a merge, so it is done seldom."""
+        if (began := self._context.clock.monotonic()) >= self._count_due:
+            self._state.compact()
+            self._context.gauge("open_windows", len(self._state))
+            self._count_due = began + max(1, (self._context.clock.monotonic() - began) * _REST_PER_SECOND_OF_COUNTING)
 
     def finish(self, output: Output, complete: bool) -> None:
         if self._definition.recovery != "replay" and self._latest > NEVER:
