@@ -98,7 +98,7 @@ def _failed(call: Any) -> bool:
     return False
 
 
-class _Forwarder(io.TextIOBase, logging.Handler):  # type: ignore[misc]
+class _Forwarder(io.TextIOBase, logging.Handler):
     """Takes prints and log lines to the driver's standard error, where they cannot pass for records."""
 
     def __init__(self, put: Callable[[list[Any]], None]) -> None:

@@ -29,10 +29,11 @@ from voltray.engine.messages import SUPERVISOR, Address
 _FEW_ACTORS = 16
 _MOST_PINGS_A_SECOND = 250
 """Reports pile up between pings, so a large job pays with later commits and not with the driver's one core."""
-_NO_RETRIES: dict[str, Any] = {"max_restarts": 0, "max_task_retries": 0, "enable_task_events": False}
-_RemoteNode = ray.remote(max_concurrency=4, **_NO_RETRIES)(NodeActor)
-_RemoteReplica = ray.remote(max_concurrency=10_000, **_NO_RETRIES)(ReplicaActor)
-_probe = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(lambda: None)
+_remote: Any = ray.remote  # Its type leaves options out.
+_NO_RETRIES = {"max_restarts": 0, "max_task_retries": 0, "enable_task_events": False}
+_RemoteNode = _remote(max_concurrency=4, **_NO_RETRIES)(NodeActor)
+_RemoteReplica = _remote(max_concurrency=10_000, **_NO_RETRIES)(ReplicaActor)
+_probe = _remote(num_cpus=0, max_calls=1, max_retries=0)(lambda: None)
 
 
 @dataclass
@@ -68,7 +69,7 @@ class Fleet:
         available = state.available_resources_per_node()  # type: ignore[no-untyped-call]
         held: dict[str | None, Counter[str]] = defaultdict(Counter)
         for member in list(self.members.values()) if counting_ours else ():
-            held[member.machine].update(member.wish.needs)  # type: ignore[arg-type]
+            held[member.machine].update(member.wish.needs)
         answering = {member.machine for member in list(self.members.values()) if member.arrived}
         machines = []
         for node in ray.nodes():  # type: ignore[no-untyped-call]

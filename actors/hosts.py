@@ -72,7 +72,7 @@ class RayHosts:
         return {each.wish.address: each.machine for each in members if each.machine and each.started is not None}
 
     def cpus(self) -> int:
-        return max(1, int(ray.cluster_resources().get("CPU", 1)))  # type: ignore[no-untyped-call]
+        return max(1, int(ray.cluster_resources().get("CPU", 1)))
 
     def launch(self, attempt: Attempt, assignments: Sequence[Assignment]) -> None:
         for name, emitter in attempt.plan.emitters.items():

@@ -50,7 +50,7 @@ def place(
 
     def settle(wish: Wish, machine: str) -> None:
         placed[wish.address] = machine
-        free[machine].subtract(wish.needs)  # type: ignore[arg-type]
+        free[machine].subtract(wish.needs)
         of_stage[wish.address.stage, machine] += 1
         in_all[machine] += 1
 

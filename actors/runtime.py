@@ -11,17 +11,18 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
 
 import ray
-from ray import _raylet
 from ray._private import node, ray_constants, services, utils, worker
 
 from voltray.core.context import log
 from voltray.core.errors import ConfigError, VoltrayError
 
+_raylet: Any = import_module("ray._raylet")  # Its stub lacks most of it.
 _OBJECT_STORE_BYTES = 1024 * 2**20
 _SECONDS_TO_CONNECT = 10
 _ABSENT_SERVICES = (
@@ -65,7 +66,7 @@ def _log_notice(data: Any, ignore_prefix: bool) -> None:
 def _cluster_of_this_machine() -> str | None:
     """`ray start` leaves a note of its address, which outlives a cluster that was not stopped in order."""
     noted = utils.read_ray_address()
-    return noted if noted and noted in services.find_gcs_addresses() else None
+    return noted if noted and noted in services.find_gcs_addresses() else None  # type: ignore[no-untyped-call]
 
 
 def _join(address: str) -> None:
@@ -127,7 +128,9 @@ def _embed() -> None:
     ray_constants.ENABLE_RAY_CLUSTER = False
     # The API server asks three cloud metadata addresses where it is, with no switch to stop it. We need neither
     # it, nor the autoscaler's monitor, nor the log monitor.
-    unwanted = dict.fromkeys(["start_api_server", "start_monitor", "start_log_monitor"], lambda *args, **kwargs: None)
+    unwanted: dict[str, Any] = dict.fromkeys(
+        ["start_api_server", "start_monitor", "start_log_monitor"], lambda *args, **kwargs: None
+    )
     # Spares the import of the dashboard's packages, where ray[default] is installed.
     minimal = mock.patch.object(utils, "get_dashboard_dependency_error", ImportError)
     no_agents = mock.patch.object(services, "start_ray_process", partial(_without_agents, services.start_ray_process))

@@ -131,9 +131,9 @@ def _coordination(kafka: KafkaServer, partitions: int, seconds: float) -> str:
         Pipeline()
         .consume_from_source(source)
         .terminate_with_sink(sinks.blackhole())
-        .start(parallelism=partitions) as job
+        .start(parallelism=partitions, actor_timeout="2m") as job
     ):
-        eventually(lambda: job.status().report().records_written == partitions, 300)
+        eventually(lambda: job.status().report().records_written == partitions, 600)
         started, actors = time.monotonic() - began, len(job.hosts.actors)
         idle = _percent_of_a_core(seconds)
         arguments = [kafka.address, topic, str(partitions), str(_BATCHES_A_SECOND)]
