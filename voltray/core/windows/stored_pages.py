@@ -37,7 +37,8 @@ def _summary(key: pl.Series) -> NDArray[np.uint64]:
         return np.fromiter(map(zlib.crc32, key.cast(pl.Binary).fill_null(b"").to_list()), np.uint64, len(key))
     if key.dtype.is_numeric() or key.dtype == pl.Boolean:
         # Equal numbers agree whatever their types; adding zero also makes -0.0 and 0.0 agree.
-        return (key.cast(pl.Float64).fill_nan(0).fill_null(0).to_numpy() + 0.0).view(np.uint64)
+        numbers: NDArray[np.float64] = key.cast(pl.Float64).fill_nan(0).fill_null(0).to_numpy() + 0.0
+        return numbers.view(np.uint64)
     if key.dtype.is_temporal():
         return key.to_physical().cast(pl.Int64).fill_null(0).to_numpy().view(np.uint64)
     return np.zeros(len(key), np.uint64)
