@@ -47,16 +47,20 @@ def note_time(log: str, records: int = 0) -> None:
 
 
 class Stamp(Processor):
-    """Notes when each batch passes, and with `counts`, its size."""
+    """Notes when each batch passes. The last has `counts`; the first waits until the last actor is up."""
 
     log: str
     counts: bool = False
 
     def open(self, context):
         stamp = self
+        if self.counts:
+            Path(f"{self.log}.ready").touch()
 
         class Stamping(Stage):
             def apply(self, batch):
+                while not Path(f"{stamp.log}.ready").exists():
+                    context.clock.sleep(0.01)
                 note_time(stamp.log, len(batch) * stamp.counts)
                 return batch
 
@@ -74,6 +78,7 @@ class Stamped(Sink):
 
     def open(self, context):
         log, writer = self.log, self.sink.open(context)
+        Path(f"{log}.ready").touch()
 
         class Stamping(Writer):
             def write(self, batch):
@@ -105,6 +110,7 @@ class Bench:
 
     def timed(self, count: int, source, rest: Callable) -> float:
         Path(self.log).write_text("")
+        Path(f"{self.log}.ready").unlink(missing_ok=True)
         rest(Pipeline("bids").consume_from_source(source).process_with(Stamp(log=self.log))).execute(parallelism=1)
         stamps = pl.read_csv(self.log, has_header=False, separator=" ", new_columns=["time", "records"])
         assert stamps["records"].sum() == count, stamps["records"].sum()

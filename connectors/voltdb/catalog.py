@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
 
 import msgspec
@@ -36,7 +37,8 @@ class Catalog:
         self._remarks: dict[str, str | None] = dict(procedures.select("PROCEDURE_NAME", "REMARKS").iter_rows())
         self._tables: set[str] = set(self._columns["TABLE_NAME"])
         self._with_primary_key = set(keys["TABLE_NAME"])
-        self._procedures: dict[str, Signature] = {}
+        self.procedure = cache(self._procedure)
+        self.table = cache(self._table)
 
     def _spelling(self, what: str, name: str, known: set[str]) -> str:
         found = name if name in known else next((each for each in known if each.upper() == name.upper()), None)
@@ -44,19 +46,17 @@ class Catalog:
             raise NotInCatalog(f'{self._where} has no {what} "{name}"{suggestion(name, known) or "; load the DDL"}')
         return found
 
-    def procedure(self, name: str) -> Signature:
-        if name not in self._procedures:
-            exact = self._spelling("procedure", name, set(self._remarks))
-            rows = self._parameters.filter(pl.col("PROCEDURE_NAME") == exact).sort("ORDINAL_POSITION")
-            slots = tuple(
-                Slot(f"parameter {number} of {exact}", self._type(exact, kind), "ARRAY_PARAMETER" in (remarks or ""))
-                for number, (kind, remarks) in enumerate(rows.select("TYPE_NAME", "REMARKS").iter_rows(), start=1)
-            )
-            key = msgspec.json.decode(self._remarks[exact] or "{}").get("partitionParameter")
-            self._procedures[name] = Signature(exact, slots, key if key in range(len(slots)) else None)
-        return self._procedures[name]
+    def _procedure(self, name: str) -> Signature:
+        exact = self._spelling("procedure", name, set(self._remarks))
+        rows = self._parameters.filter(pl.col("PROCEDURE_NAME") == exact).sort("ORDINAL_POSITION")
+        slots = tuple(
+            Slot(f"parameter {number} of {exact}", self._type(exact, kind), "ARRAY_PARAMETER" in (remarks or ""))
+            for number, (kind, remarks) in enumerate(rows.select("TYPE_NAME", "REMARKS").iter_rows(), start=1)
+        )
+        key = msgspec.json.decode(self._remarks[exact] or "{}").get("partitionParameter")
+        return Signature(exact, slots, key if key in range(len(slots)) else None)
 
-    def table(self, name: str) -> Signature:
+    def _table(self, name: str) -> Signature:
         exact = self._spelling("table", name, self._tables)
         rows = self._columns.filter(pl.col("TABLE_NAME") == exact).sort("ORDINAL_POSITION")
         slots = tuple(

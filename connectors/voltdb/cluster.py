@@ -153,7 +153,7 @@ class Cluster:
 
     def close(self) -> None:
         for future in self._dialling.values():
-            future.add_done_callback(lambda done: done.exception() or done.result().close())
+            future.add_done_callback(lambda done: None if done.exception() else done.result().close())
         for connection in self._connections.values():
             connection.close()
         self._dialler.shutdown(wait=False)

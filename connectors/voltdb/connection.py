@@ -45,7 +45,7 @@ _library_log.addFilter(lambda record: _library_log.isEnabledFor(logging.DEBUG))
 
 
 def is_success(statuses: NDArray[np.int8]) -> NDArray[np.bool_]:
-    return np.logical_or(statuses == SUCCESS, statuses == PARTLY_FAILED)
+    return np.asarray((statuses == SUCCESS) | (statuses == PARTLY_FAILED))
 
 
 def is_refusal(statuses: NDArray[np.int8]) -> NDArray[np.bool_]:

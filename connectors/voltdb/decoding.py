@@ -141,7 +141,8 @@ def _column(data: Buffer, cursor: Indices, kind: VoltType) -> tuple[pl.Series, I
         values = numbers(data, cursor, f">i{width}").astype(np.int64)
         series = _series(values, values == -(2 ** (8 * width - 1)))
         if kind is VoltType.DATE:
-            series = pl.select(pl.date(series // 2**16, series // 2**8 % 2**8, series % 2**8)).to_series()
+            packed = pl.lit(series)
+            series = pl.select(pl.date(packed // 2**16, packed // 2**8 % 2**8, packed % 2**8)).to_series()
         return series.cast(pl.Datetime("us", "UTC")) if kind is VoltType.TIMESTAMP else series, cursor + width
     if kind is VoltType.FLOAT:
         floats = numbers(data, cursor, ">f8")

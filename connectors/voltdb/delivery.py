@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -29,6 +30,8 @@ from voltray.core.errors import AccessRefused, Outage
 # The server drops a connection that sends more than 50 MiB in one message.
 _LARGEST_MESSAGE_BYTES = 50_000_000
 _LONGEST_REASON = 600
+# Anchored, since other errors quote the record's own text.
+_UNIQUE_VIOLATION = re.compile(r"VOLTDB ERROR: CONSTRAINT VIOLATION[^,]*Constraint Type (UNIQUE|PRIMARY_KEY)")
 
 
 class Messages(NamedTuple):
@@ -128,7 +131,7 @@ class Delivery:
         statuses = answers.statuses[run]
         applied = is_success(statuses)
         replies.starts[run[applied]] = answers.starts[run[applied]] + len(replies.data)
-        replies.data = replies.data + answers.data if replies.data else answers.data
+        replies.data += answers.data
         failed = is_refusal(statuses)
         again = ~applied & ~failed
         causes = run[again & (statuses != UNSENT)][:1].tolist()
@@ -137,7 +140,7 @@ class Delivery:
         for place in np.flatnonzero(failed).tolist():
             row = int(run[place])
             text = decoding.status_text(answers.data, int(answers.starts[row]))
-            if "Constraint Type UNIQUE" in text and self.may_have_run[row]:
+            if _UNIQUE_VIOLATION.match(text) and self.may_have_run[row]:
                 if replies.starts[row] < 0:
                     replies.duplicates.add(row)
                 continue

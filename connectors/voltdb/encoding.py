@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from voltray.connectors.voltdb.types import INTEGER_BYTES, NULL_COORDINATE, NULL_FLOAT, Slot, VoltType
 from voltray.core.chunk import Indices
 
-Segment = bytes | NDArray[Any] | pa.Array
+Segment: TypeAlias = bytes | NDArray[Any] | pa.Array
 """A stretch of every row: the same bytes, a big-endian number for each, or a binary of any length for each."""
 
 _ARRAY = struct.pack("b", -99)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from voltray.connectors.voltdb import encoding
 from voltray.connectors.voltdb.catalog import Signature
 from voltray.connectors.voltdb.cluster import EVERY_PARTITION, Cluster
-from voltray.connectors.voltdb.connection import NEVER_APPLIED, SUCCESS, UNSENT, is_refusal
+from voltray.connectors.voltdb.connection import NEVER_APPLIED, UNSENT, is_refusal, is_success
 from voltray.connectors.voltdb.delivery import Delivery, Messages
 from voltray.connectors.voltdb.partitioning import key_bytes
 from voltray.core.chunk import Indices
@@ -66,19 +67,22 @@ class Load:
         messages = encoding.loads(self._table.name, self._table.slots, self._rows.take(rows), cuts, keys, self._upsert)
         answers = self._cluster.exchange(messages, np.arange(len(heads)), self._partitions[rows[cuts[:-1]]])
         statuses = np.repeat(answers.statuses, np.diff(cuts))
-        done[rows[statuses == SUCCESS]] = True
+        done[rows[is_success(statuses)]] = True
         refused = is_refusal(statuses)
         delivery.may_have_run[rows] |= ~np.isin(statuses, NEVER_APPLIED) & ~refused
-        unsettled = (answers.statuses != SUCCESS) & ~is_refusal(answers.statuses)
+        unsettled = ~is_success(answers.statuses) & ~is_refusal(answers.statuses)
         if unsettled.any():
             raise self._cluster.outage(answers, int(np.argmax(unsettled & (answers.statuses != UNSENT))))
         if refused.any():
             # One bad row rolls its whole message back, so each of those rows goes again alone.
             suspects = delivery.pending = np.sort(rows[refused])
-            alone = encoding.loads(
-                self._table.name, self._table.slots, self._rows, np.arange(len(done) + 1), self._keys, self._upsert
-            )
             try:
-                delivery.attempt(self._cluster, Messages(alone, self._partitions, {}), changed)
+                delivery.attempt(self._cluster, self._alone, changed)
             finally:
                 done[np.setdiff1d(suspects, delivery.pending)] = True
+
+    @cached_property
+    def _alone(self) -> Messages:
+        cuts = np.arange(len(self._rows) + 1)
+        encoded = encoding.loads(self._table.name, self._table.slots, self._rows, cuts, self._keys, self._upsert)
+        return Messages(encoded, self._partitions, {})

@@ -96,7 +96,8 @@ def _conform_in_parts(values: Values, slot: Slot) -> tuple[pl.Series, dict[int, 
         by_type.setdefault(type(value), []).append(row)
     middle = len(values) // 2
     groups = list(by_type.values()) if len(by_type) > 1 else [list(range(middle)), list(range(middle, len(values)))]
-    parts, reasons = [], {}
+    parts = []
+    reasons: dict[int, str] = {}
     for rows in groups:
         part, misfits = conform([values[row] for row in rows] if isinstance(values, list) else values[rows], slot)
         parts.append(part.alias(""))

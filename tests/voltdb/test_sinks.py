@@ -94,7 +94,9 @@ def test_a_refused_record_stops_a_pipeline_that_has_no_place_for_it(database, pa
 
 
 def test_duplicates_can_be_skipped(client, database, pairs, sink_for):
-    assert write([(1, "a"), (1, "b"), (2, "c")], sink_for(pairs, database, duplicates="skip")) == []
+    records = [(1, "a"), (1, "b"), (2, "c"), (3, "CONSTRAINT VIOLATION Constraint Type UNIQUE")]
+    (letter,) = write(records, sink_for(pairs, database, duplicates="skip"))
+    assert "exceeds" in letter.error
     assert stored(client, pairs) == [(1, "a"), (2, "c")]
 
 

@@ -11,7 +11,7 @@ import voltdbclient
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from voltray.connectors.voltdb import encoding
+from voltray.connectors.voltdb import decoding, encoding
 from voltray.connectors.voltdb.types import Slot, VoltType, conform
 from voltray.core.columns import to_frame
 
@@ -193,6 +193,7 @@ def test_dates_are_laid_out_as_by_the_vendors_client():
         serializer = voltdbclient.FastSerializer()
         serializer.writeDate(day)
         assert row[4:] == bytes(serializer.getRawBytes())
+        assert decoding._column(row, np.array([4]), VoltType.DATE)[0].to_list() == [day]
 
 
 @quick
