@@ -97,7 +97,8 @@ def _ratio_rows(rates: Medians) -> Iterable[list[str]]:
         )
         if each or once:
             cells = [_judged(each.get(name), WORKLOADS[workload].floors.get(name)) for name in _BASELINES]
-            yield [workload, *cells, _judged(once, _EXACTLY_ONCE_FLOOR)]
+            doubt = " (?)" * any(map(is_doubtful, results.values()))
+            yield [workload + doubt, *cells, _judged(once, _EXACTLY_ONCE_FLOOR)]
     nexmark = {workload: each for workload, each in found.items() if WORKLOADS[workload].group == "nexmark"}
     for title, some, floors in [("Nexmark", nexmark, {"flink": _NEXMARK_FLOOR}), ("all", found, {})]:
         values = {name: [each[name] for each in some.values() if name in each] for name in _BASELINES}
