@@ -165,6 +165,14 @@ with scored.process_with(label).terminate_with_sink(kept).start() as job:
     os.replace("newer.onnx", "model.onnx")
     print(*eventually(lambda: kept.records[-1] != kept.records[0] and kept.records[-1]))
 """
+WHERE = """
+import os
+from voltray import sinks, sources
+
+def define(pipeline):
+    folders = sources.generate(lambda: os.getcwd(), max_event_count=1)
+    pipeline.consume_from_source(folders).terminate_with_sink(sinks.stdout())
+"""
 
 
 def test_a_script_on_the_head_joins_and_ships_its_modules_settings_and_model(cluster, tmp_path):
@@ -192,3 +200,8 @@ def test_a_script_on_the_head_joins_and_ships_its_modules_settings_and_model(clu
     assert done.stdout.splitlines() == [f"n102 {worker.folder}", f"n103 {worker.folder}"], done.stderr
     (copy,) = worker.folder.glob("cache/shipped/*/model.onnx")
     assert copy.read_bytes() == (tmp_path / "model.onnx").read_bytes()
+
+    (tmp_path / "where.py").write_text(WHERE)
+    command = [sys.executable, "-m", "voltray", "run", "--address", cluster.address, "where.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, f"{worker.folder}\n"), done.stderr
