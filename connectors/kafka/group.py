@@ -157,7 +157,7 @@ class GroupMember(Backfill):
                 self._group_metadata = self._member.consumer_group_metadata()
                 if event is not None and (error := event.error()):
                     raise KafkaException(error)
-                if self._incomplete_since is not None:
+                if self._exclusive and self._owned and self._to_read is None:
                     self._offer()
             except KafkaException as failure:
                 self._on_failure(failure.args[0])
@@ -199,7 +199,7 @@ class GroupMember(Backfill):
         self._owned |= _names(added)
         self._group_metadata = consumer.consumer_group_metadata()
         self._context.note_success()
-        self._offer()
+        self._ownership_changed()
 
     def _on_revoke(self, consumer: Consumer, removed: list[TopicPartition]) -> None:
         if not self._closing.is_set():
@@ -213,31 +213,29 @@ class GroupMember(Backfill):
 
     def _on_lost(self, consumer: Consumer, removed: list[TopicPartition]) -> None:
         self._owned -= _names(removed)
-        if not self._closing.is_set():
-            self._offer()
+        self._ownership_changed()
+
+    def _ownership_changed(self) -> None:
+        self._incomplete_since = None
+        # A request for metadata from inside a callback makes the client abort, so `_offer` waits for the poll to end.
+        self._to_read = None if self._exclusive else sorted(self._owned, key=topic_and_number)
 
     def _offer(self) -> None:
-        """Let the supervisor read what we own; unless it needs every partition, and we lack some."""
-        if self._exclusive:
-            try:
-                complete = self._owned >= set(self._partitions_known_to(self._member))
-            except VoltrayError:
-                # Not knowing is no sign of another consumer, so the wait for that starts afresh.
-                complete, self._incomplete_since = False, None
-            if not complete:
-                self._to_read = None
-                now = time.monotonic()
-                self._incomplete_since = self._incomplete_since or now
-                if not self._owned:
-                    self._incomplete_since = now
-                elif now - self._incomplete_since > _SECONDS_WITH_SOME_PARTITIONS:
-                    self._error = VoltrayError(
-                        f'another consumer shares the group "{self._group}", but a job with windows or exactly-once '
-                        "needs every partition. Stop the other, or give this job its own group_id"
-                    )
-                return
-        self._incomplete_since = None
-        self._to_read = sorted(self._owned, key=topic_and_number)
+        """Let a job that needs every partition read, once we own them all."""
+        now = time.monotonic()
+        try:
+            lacking = set(self._partitions_known_to(self._member)) - self._owned
+        except VoltrayError:
+            self._incomplete_since = None  # Not knowing is no sign of another consumer.
+            return
+        if not lacking:
+            self._to_read = sorted(self._owned, key=topic_and_number)
+        self._incomplete_since = (self._incomplete_since or now) if lacking else None
+        if now - (self._incomplete_since or now) > _SECONDS_WITH_SOME_PARTITIONS:
+            self._error = VoltrayError(
+                f'another consumer shares the group "{self._group}", but a job with windows or exactly-once '
+                "needs every partition. Stop the other, or give this job its own group_id"
+            )
 
     def partitions(self) -> Sequence[str] | None:
         if self._error:

@@ -134,7 +134,8 @@ class _BoundedCalls:
 
         def run() -> None:
             try:
-                outcome.set_result(call(_TRANSACTION_CALL_SECONDS))
+                call(_TRANSACTION_CALL_SECONDS)
+                outcome.set_result(None)
             except Exception as error:
                 outcome.set_exception(error)
 

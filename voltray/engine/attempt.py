@@ -68,8 +68,8 @@ def count_nodes(plan: Plan, sources: int, cpus: int) -> dict[str, int]:
             alone = destination.in_driver or (destination.transactional() and bool(plan.emitters))
             counts[name] = 1 if alone else min(senders, destination.actors(min(senders, cpus)))
         elif plan.emitters[name].shuffles:
-            # Its senders have already done most of the work.
-            counts[name] = destination.actors(max(1, min(senders, cpus) // 2))
+            # Its senders have already done most of the work, and each batch of theirs costs a call to every one.
+            counts[name] = destination.actors(max(1, min(senders, cpus, 16) // 2))
         else:
             counts[name] = min(senders, destination.actors(min(senders, cpus)))
     return counts
