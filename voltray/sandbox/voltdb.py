@@ -32,7 +32,8 @@ _ARTIFACTS = [
 ]
 # It links to these two types, which Maven Central lacks, and never calls them here.
 _MISSING_TYPES = {
-    "SchemaRegistryClient": "package io.confluent.kafka.schemaregistry.client; public interface SchemaRegistryClient {}",
+    "SchemaRegistryClient": "package io.confluent.kafka.schemaregistry.client; "
+    "public interface SchemaRegistryClient {}",
     "RestClientException": "package io.confluent.kafka.schemaregistry.client.rest.exceptions; "
     "public class RestClientException extends Exception {}",
 }
