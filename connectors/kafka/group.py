@@ -134,7 +134,7 @@ class GroupMember(Backfill):
             # A second member with this id displaces the first, so one copy always has every partition.
             settings = {**settings, "group.instance.id": f"voltray-{self._group}"}
         # A consumer admits one thread at a time, so this one is apart from the one that answers questions.
-        self._member = client.make(Consumer, _GROUP_SETTINGS, settings)
+        self._new_member = partial(client.make, Consumer, _GROUP_SETTINGS, settings)
         self._commits: SimpleQueue[tuple[list[TopicPartition], Future[list[TopicPartition]]]] = SimpleQueue()
         self._group_metadata = b""
         self._context = context
@@ -145,9 +145,28 @@ class GroupMember(Backfill):
         self._error: VoltrayError | None = None
         self._settled = threading.Event()
         self._closing = threading.Event()
-        self._member.subscribe(list(placement.topics), self._on_assign, self._on_revoke, self._on_lost)
+        self._join()
         self._thread = threading.Thread(target=self._stay_member, name="kafka group", daemon=True)
         self._thread.start()
+
+    def _join(self) -> None:
+        self._member = self._new_member()
+        self._member.subscribe(list(self._placement.topics), self._on_assign, self._on_revoke, self._on_lost)
+
+    def _on_fenced(self) -> None:
+        """A broker that has restarted can take a dead predecessor for the member. Only a living one displaces us."""
+        self._owned, self._to_read = set(), None
+        while not self._closing.is_set():
+            try:
+                _wait_for_empty_group(self._client, self._group)
+            except Outage:
+                continue
+            except VoltrayError:
+                self._error = Superseded(f'a newer copy of this job has taken over the group "{self._group}"')
+            else:
+                self._member.close()
+                self._join()
+            return
 
     def _stay_member(self) -> None:
         while not self._closing.is_set() and not self._error:
@@ -184,7 +203,7 @@ class GroupMember(Backfill):
     def _on_failure(self, error: KafkaError) -> None:
         fatal = error.code() in (KafkaError._FATAL, KafkaError.INCONSISTENT_GROUP_PROTOCOL)
         if error.code() == KafkaError.FENCED_INSTANCE_ID or (fatal and "fenced" in error.str()):
-            self._error = Superseded(f'a newer copy of this job has taken over the group "{self._group}"')
+            self._on_fenced()
         elif fatal:
             self._error = VoltrayError(f'cannot be a member of the group "{self._group}": {error.str()}')
         else:
@@ -202,7 +221,7 @@ class GroupMember(Backfill):
         self._ownership_changed()
 
     def _on_revoke(self, consumer: Consumer, removed: list[TopicPartition]) -> None:
-        if not self._closing.is_set():
+        if self._owned and not self._closing.is_set():
             # What the pipeline commits now, the next owner need not read again.
             self._settled.clear()
             self._to_read = None
