@@ -26,12 +26,13 @@ def written(kafka, topic):
     return answer.result().offset
 
 
-def counting(kafka, group, topic, out, **sink_options):
+def counting(kafka, group, topic, out, seen=None):
     pipeline = Pipeline()
     stream = pipeline.consume_from_source(
         sources.kafka(topic, bootstrap_servers=kafka.address, group_id=group, format="json")
     )
-    sink = sinks.kafka(out, exactly_once=True, **sink_options)
+    sink = sinks.kafka(out, exactly_once=True)
+    stream.terminate_with_sink(seen or sinks.blackhole())
     stream.terminate_with_sink(sink)
     window = windows.tumbling("1s", time="ts", grace="0s", late="drop", idle_timeout="1h")
     return stream.window(window).aggregate(n=agg.count()).select("n").terminate_with_sink(sink)
@@ -39,10 +40,10 @@ def counting(kafka, group, topic, out, **sink_options):
 
 def test_an_abort_a_timeout_and_a_zombie_leave_each_record_once(kafka, group):
     topic, out = kafka.create_topic(partitions=2), kafka.create_topic()
-    sent = []
+    sent, seen = [], sinks.memory()
 
-    def send(second):
-        for partition in range(2):
+    def send(second, partitions=(0, 1)):
+        for partition in partitions:
             sent.append({"ts": second * 1000, "partition": partition})
             kafka.send(topic, sent[-1:], partition=partition)
 
@@ -52,13 +53,12 @@ def test_an_abort_a_timeout_and_a_zombie_leave_each_record_once(kafka, group):
         each_once = Counter(json.dumps(each, separators=(",", ":")).encode() for each in sent)
         assert found == each_once + Counter({b'{"n":2}': windows_closed})
 
-    with counting(kafka, group, topic, out).start(actor_timeout="6s") as job:
-        zombie = psutil.Process(actor_pid(job, "kafka"))
-        eventually(lambda: job.status().meters.get(("kafka", 0)) and kafka.committed(group, topic))
-        # Taking over its id makes the sink's first transaction abort.
-        eventually(lambda: job.status().seconds > 4)
+    with counting(kafka, group, topic, out, seen).start(actor_timeout="6s") as job:
+        send(0, partitions=[0])
+        kafka.read(out, at_least=1)
+        # Taking over the sink's id aborts the first transaction that the other partition is in.
         Producer({"bootstrap.servers": kafka.address, "transactional.id": f"{group}-{topic}/0"}).init_transactions()
-        send(0)
+        send(0, partitions=[1])
         send(1)
         wait_for_all()
         restarts = job.status().report().restarts
@@ -66,10 +66,9 @@ def test_an_abort_a_timeout_and_a_zombie_leave_each_record_once(kafka, group):
 
         # With the broker frozen, the commit of a transaction times out.
         sink = psutil.Process(actor_pid(job, "kafka"))
-        read = job.status().report().records_read
         sink.suspend()
         send(2)
-        eventually(lambda: job.status().report().records_read >= read + 2)
+        eventually(lambda: sent[-1] in seen.records)
         kafka.process.send_signal(signal.SIGSTOP)
         try:
             sink.resume()
