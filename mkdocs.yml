@@ -2,8 +2,8 @@ site_name: voltray
 # This theme's defaults would load a highlighter from another site.
 theme: {name: readthedocs, highlightjs: false}
 markdown_extensions: [tables, pymdownx.superfences]
-hooks: [docs/fences.py]
-exclude_docs: fences.py
+hooks: [docs/site_hook.py]
+exclude_docs: site_hook.py
 plugins:
   - search
   - mkdocstrings:

@@ -37,7 +37,7 @@ class OnnxProcessor(Processor):
     model_uri: ModelUri = Field(
         default=REQUIRED,
         kw_only=False,
-        description="A path on the driver, an http(s) URL, or hf://owner/model[@revision][/file].",
+        description="A path on the driver, an http(s) URL, or `hf://owner/model[@revision][/file]`.",
     )
     inputs: Mapping[str, Names] | None = Field(
         default=None, description="For each input tensor, its columns in order; by default the column of its name."
