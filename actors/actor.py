@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import io
 import logging
@@ -54,6 +55,14 @@ class Logged(NamedTuple):
 
 class Printed(NamedTuple):
     text: str
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand each batch's buffers back, and faulting them in again takes a tenth of the time."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for setting, mebibytes in ((trim_threshold, 128), (top_pad, 16), (mmap_threshold, 32)):
+            mallopt(setting, mebibytes * 2**20)
 
 
 class Courier:
@@ -120,6 +129,7 @@ class Shell:
         # Polars reads this once, when it is imported, which is why this module imports the engine so late.
         os.environ["POLARS_MAX_THREADS"] = str(settings.polars_threads)
         gc.disable()
+        _keep_freed_memory()
         import ray
 
         from voltray.engine.messages import Address

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-MOST_RECORDS_PER_READ = 20_000
+MOST_RECORDS_PER_READ = 50_000
 _LONGEST_ROUND_SECONDS = 1.5
 
 
