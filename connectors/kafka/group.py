@@ -23,7 +23,7 @@ from voltray.core.sources import Bookmark, Coordinator
 
 T = TypeVar("T")
 _SESSION_SECONDS = 10
-_SECONDS_BETWEEN_POLLS = 0.1
+_SECONDS_BETWEEN_POLLS = 0.25
 _SECONDS_TO_DRAIN = 20
 _SECONDS_WITH_SOME_PARTITIONS = 30
 _GROUP_SETTINGS = {

@@ -22,7 +22,7 @@ _SETTINGS = {
     "fetch.max.bytes": PREFETCH_BYTES,
     # By default a full queue stops fetching for a whole second.
     "fetch.queue.backoff.ms": 2,
-    "fetch.wait.max.ms": 100,
+    "fetch.wait.max.ms": 250,
     # This is how soon a connection that has gone silent is replaced.
     "socket.timeout.ms": 10_000,
     "enable.partition.eof": True,
