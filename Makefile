@@ -10,8 +10,16 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 demo: $(VENV)/.runs
 	$(BIN)/voltray run examples/demo.py
 
+# These groups start heavy servers of their own, which end with the group's process. All other tests share one process.
+GROUPS := kafka,cli cluster,onnx,observability faults stores voltdb network
+comma := ,
+folders = $(addprefix tests/,$(subst $(comma), ,$(1)))
+
 test: $(VENV)/.develops chromium
-	$(BIN)/pytest
+	status=0; \
+	$(BIN)/pytest $(addprefix --ignore=,$(call folders,$(GROUPS))) || status=1; \
+	$(foreach group,$(GROUPS),$(BIN)/pytest $(call folders,$(group)) || status=1;) \
+	exit $$status
 
 lint: $(VENV)/.develops
 	$(BIN)/ruff check
