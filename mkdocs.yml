@@ -9,7 +9,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          options: {show_root_heading: true, show_source: false, filters: ["!^_"]}
+          options: {show_root_heading: true, show_source: false, show_if_no_docstring: true, filters: ["!^_"]}
 nav:
   - index.md
   - tutorial.md
